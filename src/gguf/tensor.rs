@@ -1,0 +1,135 @@
+//! A stored tensor: its shape, its type, and the way to its bytes.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use memmap2::Mmap;
+
+use super::header::TensorEntry;
+use crate::quant::{Rows, WeightType};
+
+const MAX_DIMENSION: u64 = 1 << 31;
+const MAX_ELEMENTS: u64 = 1 << 44;
+
+/// One mapped file. No descriptor is kept, because a model may have more shards than a process may hold open.
+#[derive(Debug)]
+pub struct Shard {
+    path: PathBuf,
+    map: Mmap,
+}
+
+impl Shard {
+    pub(super) fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path)?;
+        ensure!(file.metadata()?.is_file(), "not a regular file");
+        // SAFETY: the mapping is only read. Another process that rewrites the model meanwhile changes the bytes, which
+        // are plain data at every use, and every extent is checked against the length at open.
+        let map = unsafe { Mmap::map(&file) }?;
+        Ok(Self { path: path.to_owned(), map })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn map(&self) -> &Mmap {
+        &self.map
+    }
+}
+
+#[derive(Debug)]
+pub struct Tensor {
+    pub name: String,
+    /// As stored, fastest axis first: columns, rows, experts.
+    pub dims: Vec<usize>,
+    pub kind: &'static WeightType,
+    pub shard: Arc<Shard>,
+    /// Where the tensor lies in its shard's file.
+    pub extent: Range<usize>,
+}
+
+impl Tensor {
+    pub(super) fn new(entry: TensorEntry, shard: &Arc<Shard>, data_start: u64) -> Result<Self> {
+        let TensorEntry { name, dims, type_id, offset } = entry;
+        let kind =
+            WeightType::by_id(type_id).with_context(|| format!("tensor {name} has the unknown type {type_id}"))?;
+        let elements = dims.iter().try_fold(1u64, |product, &dim| product.checked_mul(dim.max(1)));
+        ensure!(
+            dims.iter().all(|&dim| dim <= MAX_DIMENSION) && elements.is_some_and(|count| count <= MAX_ELEMENTS),
+            "tensor {name} has the shape {dims:?}; the limits are 2^31 a dimension and 2^44 values"
+        );
+        ensure!(offset < 1 << 60, "tensor {name} has the impossible offset {offset}");
+        let start = (data_start + offset) as usize;
+        let dims = dims.into_iter().map(|dim| dim as usize).collect();
+        let mut tensor = Self { name, dims, kind, shard: shard.clone(), extent: start..start };
+        ensure!(
+            tensor.columns().is_multiple_of(kind.block) && tensor.dim(1).is_multiple_of(kind.interleave),
+            "tensor {} has the shape {:?}, but {} comes in blocks of {} columns and {} rows",
+            tensor.name,
+            tensor.dims,
+            kind.name,
+            kind.block,
+            kind.interleave
+        );
+        tensor.extent.end += kind.tensor_bytes(tensor.rows(), tensor.columns());
+        Ok(tensor)
+    }
+
+    /// The size along `axis`; 1 beyond the stored dimensions.
+    pub fn dim(&self, axis: usize) -> usize {
+        self.dims.get(axis).copied().unwrap_or(1)
+    }
+
+    pub fn columns(&self) -> usize {
+        self.dim(0)
+    }
+
+    /// Rows over all outer dimensions.
+    pub fn rows(&self) -> usize {
+        self.dims.iter().skip(1).product()
+    }
+
+    pub fn elements(&self) -> usize {
+        self.dims.iter().product()
+    }
+
+    pub fn size(&self) -> usize {
+        self.extent.len()
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.kind.row_bytes(self.columns())
+    }
+
+    /// The mapped bytes.
+    pub fn bytes(&self) -> &[u8] {
+        &self.shard.map[self.extent.clone()]
+    }
+
+    /// The mapped rows, ready to decode.
+    pub fn stored_rows(&self) -> Rows<'_> {
+        let bytes = self.bytes();
+        Rows { kind: self.kind, columns: self.columns(), bytes, scale: self.kind.tensor_scale(bytes) }
+    }
+
+    /// Fills `out` from byte `offset` of the tensor by a positional read, which is the fast way into pinned memory.
+    pub fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let path = &self.shard.path;
+        File::open(path)
+            .and_then(|file| file.read_exact_at(out, (self.extent.start + offset) as u64))
+            .with_context(|| format!("cannot read tensor {} from {}", self.name, path.display()))
+    }
+
+    /// All values, decoded. For small tensors.
+    pub fn to_f32(&self) -> Vec<f32> {
+        let (rows, mut values) = (self.stored_rows(), vec![0.0; self.elements()]);
+        for (row, out) in values.chunks_exact_mut(self.columns().max(1)).enumerate() {
+            rows.decode(row, out);
+        }
+        values
+    }
+}
