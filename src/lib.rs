@@ -1,0 +1,6 @@
+//! Tells whether a GGUF quant is sound, how good it is, and why it gives NaN.
+
+pub mod backend;
+pub mod gguf;
+pub mod program;
+pub mod quant;
