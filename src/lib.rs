@@ -1,6 +1,8 @@
 //! Tells whether a GGUF quant is sound, how good it is, and why it gives NaN.
 
+pub mod arch;
 pub mod backend;
+mod blocks;
 pub mod gguf;
 pub mod program;
 pub mod quant;
