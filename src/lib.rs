@@ -6,3 +6,5 @@ mod blocks;
 pub mod gguf;
 pub mod program;
 pub mod quant;
+pub mod text;
+pub mod tokenizer;
