@@ -5,6 +5,7 @@
 
 mod buffer;
 mod call;
+pub mod cuda;
 mod device;
 mod precision;
 

@@ -1,0 +1,111 @@
+//! How a GPU stores values, decoded weights and scratch at each precision.
+//!
+//! Decoded weights are `[expert][output][input]`, with the outputs padded. Nothing writes the padding, and nothing reads
+//! the sums that come of it.
+
+use super::tables::Tables;
+use crate::backend::{ALIGNMENT, Element, Precision, Sizes};
+use crate::program::{Batch, ConstantId, Format, Matrix, Op, Part, Product, Program, VOCABULARY_STEP};
+
+/// Pairs of a row and an expert that one block of `experts.cu` multiplies.
+pub const EXPERT_TILE_ROWS: usize = 128;
+
+/// Rows whose logits for one step of the vocabulary exist at a time: 32 MiB, which a large L2 cache holds.
+pub const LOGIT_ROWS: usize = 4096;
+
+/// With this padding cuBLASLt always sees a matrix for tensor cores, even where there is one output.
+pub fn padded(outputs: usize) -> usize {
+    outputs.next_multiple_of(16)
+}
+
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub precision: Precision,
+}
+
+impl Layout {
+    pub fn narrow(self) -> Element {
+        match self.precision {
+            Precision::Auto | Precision::Bf16 => Element::Bf16,
+            Precision::F16 => Element::F16,
+            Precision::Fine | Precision::F32 => Element::F32,
+        }
+    }
+
+    pub fn operand(self, matrix: &Matrix) -> Element {
+        if matrix.exact { Element::F32 } else { self.narrow() }
+    }
+
+    /// How the sums of one matrix of a dense product are stored: narrow if rounding is the next thing to happen to them.
+    pub fn sums(self, program: &Program, product: &Product, bias: Option<ConstantId>) -> Element {
+        let rounded = product.gate.is_some() || program.shape(product.output).format == Format::Narrow;
+        if rounded && bias.is_none() { self.operand(&product.matrix) } else { Element::F32 }
+    }
+
+    /// Whether the main sums of a dense product go straight to its output.
+    pub fn sums_in_place(self, program: &Program, product: &Product) -> bool {
+        let output = program.shape(product.output);
+        !product.accumulate
+            && output.width == padded(output.width)
+            && self.sums(program, product, product.bias) == self.element(output.format)
+    }
+
+    /// The bytes of each array that an operation keeps in scratch.
+    pub fn scratch(self, program: &Program, op: &Op, rows: usize, slab: usize) -> Vec<usize> {
+        match op {
+            Op::Product(product @ Product { routing: Some(routing), matrix, .. }) => {
+                let tiles = rows * routing.chosen.min(slab) / EXPERT_TILE_ROWS + slab;
+                let products = rows * routing.chosen * matrix.outputs() * self.narrow().bytes();
+                // A cache line for each expert's counter, its list of slots, the count and the list of tiles.
+                vec![128 * slab, 4 * slab * rows, 16 * (1 + tiles), if product.accumulate { products } else { 0 }]
+            }
+            Op::Product(product) => {
+                let bytes = |bias| rows * padded(product.matrix.outputs()) * self.sums(program, product, bias).bytes();
+                let main = if self.sums_in_place(program, product) { 0 } else { bytes(product.bias) };
+                vec![main, product.gate.as_ref().map_or(0, |gate| bytes(gate.bias))]
+            }
+            Op::Score(_) => vec![4 * rows.min(LOGIT_ROWS) * padded(slab.min(VOCABULARY_STEP))],
+            _ => vec![],
+        }
+    }
+}
+
+impl Sizes for Layout {
+    fn arithmetic(&self) -> &'static str {
+        match self.precision {
+            Precision::Auto | Precision::Bf16 => "bf16",
+            Precision::F16 => "f16",
+            Precision::Fine => "tf32",
+            Precision::F32 => "f32",
+        }
+    }
+
+    fn element(&self, format: Format) -> Element {
+        if format == Format::Wide { Element::F32 } else { self.narrow() }
+    }
+
+    fn decoded_bytes(&self, part: &Part) -> usize {
+        part.experts.len() * padded(part.outputs.len()) * part.matrix.inputs() * self.operand(&part.matrix).bytes()
+    }
+
+    fn scratch_bytes(&self, program: &Program, op: &Op, rows: usize, slab: usize) -> usize {
+        self.scratch(program, op, rows, slab).iter().map(|bytes| bytes.next_multiple_of(ALIGNMENT)).sum()
+    }
+
+    fn batch_tables(&self, batch: &Batch) -> Vec<u8> {
+        Tables::bytes(batch)
+    }
+
+    fn best_rows(&self, op: &Op) -> usize {
+        match op {
+            // Each expert's last tile is half empty on average, so it should have many.
+            Op::Product(Product { routing: Some(_), .. }) => 32768,
+            _ => 16384,
+        }
+    }
+
+    /// Few experts fill a GPU only with many rows, and each slab is one more pass over the output.
+    fn best_slab_bytes(&self) -> usize {
+        4 << 30
+    }
+}
