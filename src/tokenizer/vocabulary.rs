@@ -63,6 +63,10 @@ impl<'a> Vocabulary<'a> {
             kinds[id as usize] = Kind::Control;
         }
         present(CHANNELS).for_each(|id| kinds[id as usize] = Kind::UserDefined);
+        // In Gemma 4's vocabulary, which this token marks, `</s>` is only an HTML tag.
+        if present("<|tool_response>").next().is_some() {
+            present("</s>").for_each(|id| kinds[id as usize] = Kind::Plain);
+        }
         Ok(Self { spellings, kinds, ids })
     }
 
