@@ -114,13 +114,33 @@ impl<'a> Tokenizer<'a> {
 
     /// The same for many texts. Each call passes over the whole vocabulary, so this is far quicker than a call for each.
     pub fn encode_all(&self, texts: &[impl AsRef<[u8]>], parse_special: bool) -> Result<Vec<Vec<u32>>> {
+        self.encode_words(texts, parse_special, usize::MAX)
+    }
+
+    /// The first `count` ids of [`Self::encode`], or all if there are fewer, without the work for the others.
+    pub fn encode_first(&self, text: &[u8], parse_special: bool, count: usize) -> Result<Vec<u32>> {
+        // Nearly every word has an id; one made only of bytes that the vocabulary lacks has none.
+        let mut ids = self.encode_words(&[text], parse_special, count)?.remove(0);
+        if ids.len() < count && count <= text.len() {
+            ids = self.encode(text, parse_special)?;
+        }
+        ids.truncate(count);
+        Ok(ids)
+    }
+
+    /// The ids of each text's first `limit` words and special tokens.
+    fn encode_words(&self, texts: &[impl AsRef<[u8]>], parse_special: bool, limit: usize) -> Result<Vec<Vec<u32>>> {
         let mut distinct = AHashMap::<Box<[u8]>, u32>::new();
         let mut cut = |text: &[u8]| {
             let mut items = Vec::from_iter(self.bos.map(Item::Token));
             for fragment in self.specials.cut(text, parse_special) {
                 match fragment {
+                    _ if items.len() >= limit => break,
                     Fragment::Token(id) => items.push(Item::Token(id)),
                     Fragment::Text(text) => self.split(text, |word| {
+                        if items.len() >= limit {
+                            return;
+                        }
                         let (known, next) = (distinct.get(word).copied(), distinct.len() as u32);
                         items.push(Item::Word(known.unwrap_or_else(|| *distinct.entry(word.into()).or_insert(next))));
                     })?,

@@ -179,6 +179,19 @@ fn odd_vocabularies_follow_the_rules_of_llama_cpp() {
 }
 
 #[test]
+fn the_first_ids_are_those_of_the_whole_text() {
+    let text = mixed_text();
+    // The last vocabulary has no token for most words.
+    for metadata in [tiny("tiny-lfm2-Q8_0.gguf"), tiny("tiny-gemma4-Q8_0.gguf"), made_up(&["e"], &["<s>"], &[])] {
+        let tokenizer = Tokenizer::new(&metadata).unwrap();
+        let all = tokenizer.encode(&text, true).unwrap();
+        for count in [0, 1, 2, 100, all.len(), all.len() + 1, usize::MAX] {
+            assert_eq!(tokenizer.encode_first(&text, true, count).unwrap(), all[..count.min(all.len())]);
+        }
+    }
+}
+
+#[test]
 fn pieces_spell_the_text_again() {
     let text = "Naïve  text,\n\n日本語 😀 <b>";
     for name in ["tiny-qwen3-Q8_0.gguf", "tiny-gemma4-Q8_0.gguf"] {
