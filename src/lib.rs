@@ -3,8 +3,11 @@
 pub mod arch;
 pub mod backend;
 mod blocks;
+pub mod cli;
 pub mod gguf;
+pub mod metrics;
 pub mod program;
 pub mod quant;
 pub mod text;
 pub mod tokenizer;
+pub mod report;

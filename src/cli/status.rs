@@ -1,0 +1,25 @@
+//! How a command ended: the exit status, and `status` in the JSON.
+
+/// The command line is wrong. As an error, or as the context of one, it gives [`Status::Usage`].
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(pub String);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    /// A trustworthy result.
+    Ok = 0,
+    /// Bad input, or a failed read or write.
+    Error = 1,
+    Usage = 2,
+    /// Non-finite values or damaged weights.
+    Fault = 3,
+    Interrupted = 130,
+}
+
+impl Status {
+    pub fn of(error: &anyhow::Error) -> Self {
+        if error.is::<Usage>() { Self::Usage } else { Self::Error }
+    }
+}

@@ -1,0 +1,3 @@
+//! What is measured: how a text becomes samples, and how their losses become a score.
+
+pub mod perplexity;

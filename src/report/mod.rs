@@ -1,0 +1,14 @@
+//! Everything that leaves the program: result lines, logs, progress and files.
+//!
+//! Results go to stdout and all else to stderr. Text that came from a user's file stays text wherever it is printed.
+
+mod console;
+mod json;
+mod output;
+pub mod perplexity;
+mod text;
+
+pub use console::{Console, Verbosity};
+pub use json::Json;
+pub use output::OutputFile;
+pub use text::{bytes, csv_text, printable, shell_word};

@@ -1,0 +1,112 @@
+//! Files that the user asked for: checked before the long work, and written whole or not at all.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use tempfile::NamedTempFile;
+
+#[derive(Clone, Debug)]
+pub struct OutputFile {
+    /// As the user wrote it.
+    path: PathBuf,
+    target: Target,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Target {
+    Stdout,
+    /// A pipe or a device, which a rename would destroy.
+    Stream(PathBuf),
+    /// With links resolved, so that a rename replaces the file and not the link to it.
+    File(PathBuf),
+}
+
+impl OutputFile {
+    /// Checks that `path` can be written and is none of `inputs`, under any name. `-` is stdout. Nothing is changed.
+    pub fn new(path: &Path, inputs: &[impl AsRef<Path>]) -> Result<Self> {
+        let target = Target::find(path, inputs).with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(Self { path: path.to_owned(), target })
+    }
+
+    /// The same for a report, which also never replaces a GGUF file: that may be a shard that nobody named.
+    pub fn for_report(path: &Path, inputs: &[impl AsRef<Path>]) -> Result<Self> {
+        let output = Self::new(path, inputs)?;
+        if let Target::File(existing) = &output.target {
+            let mut magic = [0; 4];
+            let read = File::open(existing).and_then(|mut file| file.read_exact(&mut magic));
+            ensure!(read.is_err() || &magic != b"GGUF", "cannot write {}: it is a GGUF file", path.display());
+        }
+        Ok(output)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn is_stdout(&self) -> bool {
+        self.target == Target::Stdout
+    }
+
+    /// Whether writing both would lose or garble one.
+    pub fn collides_with(&self, other: &Self) -> bool {
+        self.target == other.target && !matches!(self.target, Target::Stream(_))
+    }
+
+    /// Replaces the file by what `fill` writes, once all of that is on the disk.
+    pub fn write<T>(&self, fill: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
+        let buffered = |out: &mut dyn Write| {
+            let mut out = BufWriter::new(out);
+            let value = fill(&mut out)?;
+            out.flush()?;
+            anyhow::Ok(value)
+        };
+        let write = || match &self.target {
+            Target::Stdout => buffered(&mut io::stdout()),
+            Target::Stream(path) => buffered(&mut File::options().write(true).open(path)?),
+            Target::File(path) => {
+                let mut draft = draft_beside(path)?;
+                let value = buffered(draft.as_file_mut())?;
+                draft.as_file().sync_all()?;
+                draft.persist(path)?;
+                Ok(value)
+            }
+        };
+        write().with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+impl Target {
+    fn find(path: &Path, inputs: &[impl AsRef<Path>]) -> Result<Self> {
+        if path == "-" || path == "/dev/stdout" {
+            return Ok(Self::Stdout);
+        }
+        let resolved = match fs::metadata(path) {
+            Ok(found) if found.is_dir() => bail!("it is a folder"),
+            Ok(found) if !found.is_file() => return Ok(Self::Stream(path.to_owned())),
+            Ok(found) => {
+                let same = |input: fs::Metadata| (input.dev(), input.ino()) == (found.dev(), found.ino());
+                ensure!(!inputs.iter().flat_map(fs::metadata).any(same), "it is an input of this command");
+                ensure!(!found.permissions().readonly(), "it is read-only");
+                path.canonicalize()?
+            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                let absolute = std::path::absolute(path)?;
+                let name = absolute.file_name().filter(|_| !path.to_string_lossy().ends_with('/'));
+                let (folder, name) = absolute.parent().zip(name).context("it names a folder")?;
+                folder.canonicalize().context("its folder does not exist")?.join(name)
+            }
+            Err(error) => return Err(error.into()),
+        };
+        draft_beside(&resolved)?;
+        Ok(Self::File(resolved))
+    }
+}
+
+/// A temporary file in the same folder, with the permissions that `path` has or that a new file would get.
+fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
+    let permissions = fs::metadata(path).map_or(Permissions::from_mode(0o666), |found| found.permissions());
+    tempfile::Builder::new().prefix(".gperplexity-").permissions(permissions).tempfile_in(path.parent().unwrap_or(path))
+}
