@@ -65,7 +65,7 @@ impl Given {
             let value = attached.or_else(|| match flag.takes {
                 Takes::Nothing => None,
                 Takes::OneOf(words) => {
-                    arguments.next_if(|next| words.iter().any(|word| next.eq_ignore_ascii_case(word)))
+                    arguments.next_if(|next: &&OsStr| words.iter().any(|word| next.eq_ignore_ascii_case(word)))
                 }
                 Takes::Value | Takes::Input | Takes::Report => arguments.next(),
             });
@@ -82,7 +82,7 @@ impl Given {
             }
         }
         let places = self.command.flags().filter(|flag| flag.is_positional());
-        let room = places.map(|flag| if flag.names.ends_with("...") { positional.len() } else { 1 }).sum();
+        let room: usize = places.map(|flag| if flag.names.ends_with("...") { positional.len() } else { 1 }).sum();
         if let Some(extra) = positional.get(room).filter(|_| self.mistakes.is_empty()) {
             let extra = extra.to_string_lossy();
             self.mistakes.push(format!("unexpected argument {extra}{}", suggestion(&extra, super::command_names())));
@@ -140,6 +140,11 @@ impl Given {
 
     pub fn get<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<T>> {
         self.parse(name, |text| text.trim().parse().map_err(|error| anyhow::anyhow!("{error}")))
+    }
+
+    /// A whole number, for which a negative one means none, as in llama.cpp.
+    pub fn count(&self, name: &str) -> Result<Option<usize>> {
+        Ok(self.get::<i32>(name)?.and_then(|number| number.try_into().ok()))
     }
 
     /// The last value of a flag, which must be one of the words in `choices`.

@@ -7,6 +7,7 @@ pub mod flag;
 mod given;
 mod perplexity;
 mod session;
+pub mod settings;
 mod status;
 pub mod table;
 

@@ -40,6 +40,8 @@ pub const MODEL: Group = Group {
         value("-ctk --cache-type-k", "TYPE", "Round keys as a cache of this type would, such as f16 or q8_0")
             .env("LLAMA_ARG_CACHE_TYPE_K"),
         value("-ctv --cache-type-v", "TYPE", "The same for values").env("LLAMA_ARG_CACHE_TYPE_V"),
+        switch("--no-cache-rotation", "Round to block types without llama.cpp's rotation")
+            .env("LLAMA_ATTN_ROT_DISABLE"),
         value("--rope-scaling", "KIND", "none, linear or yarn").env("LLAMA_ARG_ROPE_SCALING_TYPE"),
         value("--rope-scale", "N", "Stretch the context by this factor").env("LLAMA_ARG_ROPE_SCALE"),
         value("--rope-freq-base", "N", "RoPE's base frequency").env("LLAMA_ARG_ROPE_FREQ_BASE"),

@@ -51,6 +51,7 @@ impl Chunking {
     pub fn check(&self) -> Result<()> {
         let context = self.context;
         ensure!((MIN_CONTEXT..=MAX_CONTEXT).contains(&context), "-c must be from {MIN_CONTEXT} to {MAX_CONTEXT}");
+        ensure!(self.limit != Some(0), "--chunks 0 leaves nothing to score");
         if let Some(stride) = self.stride {
             let fits = stride > 0 && stride < self.window();
             ensure!(fits, "--ppl-stride {stride} must be less than the window of {}: raise -c", self.window());
@@ -62,7 +63,6 @@ impl Chunking {
     /// strided windows, where llama.cpp's replacement has no effect.
     pub fn samples(&self, tokens: &[u32], bos: Option<u32>) -> Result<Vec<Sample>> {
         self.check()?;
-        ensure!(self.limit != Some(0), "--chunks 0 leaves nothing to score");
         let (count, window) = (tokens.len(), self.window());
         if count < 2 * window {
             let advice = match self.largest_context(count) {

@@ -1,0 +1,82 @@
+//! Opening a model for scoring. This reads its header only, and finds every fault that the header can show.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::arch;
+use crate::gguf::{ModelFile, Value};
+use crate::report::printable;
+use crate::tokenizer::Tokenizer;
+
+/// The keys outside an architecture's own that can change a result.
+const GENERAL_KEYS: &[&str] = &[
+    "general.architecture",
+    "general.name",
+    "tokenizer.ggml.add_bos_token",
+    "tokenizer.ggml.add_eos_token",
+    "tokenizer.ggml.add_space_prefix",
+    "tokenizer.ggml.bos_token_id",
+    "tokenizer.ggml.model",
+    "tokenizer.ggml.pre",
+];
+
+/// What a user can change about a model. The default changes nothing.
+#[derive(Clone, Debug, Default)]
+pub struct ModelSettings {
+    /// Metadata to replace or add.
+    pub overrides: Vec<(String, Value)>,
+    pub options: arch::Options,
+}
+
+/// A model that can be run.
+#[derive(Clone, Debug)]
+pub struct Model {
+    pub file: ModelFile,
+    pub description: arch::Model,
+}
+
+impl Model {
+    /// Opens a GGUF file, or a split model by any of its shards. Warnings are logged through `tracing`.
+    pub fn open(path: &Path, settings: &ModelSettings) -> Result<Self> {
+        let mut file = ModelFile::open(path)?;
+        for (key, value) in &settings.overrides {
+            file.metadata.set(key, value.clone());
+        }
+        let description = arch::describe(&file, &settings.options)?;
+        for warning in &description.warnings {
+            tracing::warn!("{}", printable(warning));
+        }
+        for (key, _) in &settings.overrides {
+            if !description.keys_read.contains(key) && !GENERAL_KEYS.contains(&key.as_str()) {
+                let architecture = &description.architecture;
+                tracing::warn!("--override-kv {} has no effect: {architecture} does not read that key", printable(key));
+            }
+        }
+        Ok(Self { file, description })
+    }
+
+    /// Builds the tokenizer, which takes a moment for a large vocabulary.
+    pub fn tokenizer(&self) -> Result<Tokenizer<'_>> {
+        let build = || {
+            let tokenizer = Tokenizer::new(&self.file.metadata)?;
+            let (tokens, rows) = (tokenizer.size(), self.description.vocabulary);
+            ensure!(tokens <= rows, "the tokenizer has {tokens} tokens, but the embedding has only {rows} rows");
+            Ok(tokenizer)
+        };
+        build().with_context(|| self.file.path.display().to_string())
+    }
+
+    /// The bytes of all tensors.
+    pub fn size(&self) -> usize {
+        self.file.tensors().iter().map(|tensor| tensor.size()).sum()
+    }
+
+    pub fn weights(&self) -> usize {
+        self.file.tensors().iter().map(|tensor| tensor.elements()).sum()
+    }
+
+    pub fn bits_per_weight(&self) -> f64 {
+        8.0 * self.size() as f64 / self.weights() as f64
+    }
+}
