@@ -59,9 +59,10 @@ impl TextSettings {
     }
 
     /// Reads and tokenizes the text, and logs all that decides which tokens it gives.
-    pub fn tokenize(&self, tokenizer: &Tokenizer) -> Result<Tokens> {
+    /// With `needed`, no more tokens than that are made.
+    pub fn tokenize(&self, tokenizer: &Tokenizer, needed: Option<usize>) -> Result<Tokens> {
         let text = self.read()?;
-        let ids = tokenizer.encode(&text, self.parse_special)?;
+        let ids = tokenizer.encode_first(&text, self.parse_special, needed.unwrap_or(usize::MAX))?;
         if let Some((token, count)) = tokenizer.control_tokens_in(&text).first().filter(|_| !self.parse_special) {
             tracing::warn!(
                 "the text spells out control tokens, such as {} ({count} times), which are scored as plain text; \
@@ -75,7 +76,8 @@ impl TextSettings {
         let escapes = if self.escape { "expanded" } else { "left as they are" };
         tracing::info!("text: {} bytes, hash {:.16}{known}, escapes {escapes}", text.len(), tokens.text_hash);
         let bos = tokens.bos.map_or("no BOS".into(), |id| format!("BOS {id}"));
-        tracing::info!("tokens: {}, hash {:.16}, {bos}", tokens.ids.len(), tokens.hash);
+        let part = if needed == Some(tokens.ids.len()) { "the first " } else { "" };
+        tracing::info!("tokens: {part}{}, hash {:.16}, {bos}", tokens.ids.len(), tokens.hash);
         Ok(tokens)
     }
 }

@@ -48,6 +48,13 @@ impl Chunking {
         self.stride.map_or(self.context / 2, |stride| self.window() - stride - 1)
     }
 
+    /// How many tokens of a long text give the same chunks as all of it; none if all are needed.
+    pub fn tokens_needed(&self) -> Option<usize> {
+        let last = self.offset(self.skipped + self.limit?.saturating_sub(1));
+        // A window is used only if a token follows it.
+        Some((last + self.window() + usize::from(self.stride.is_some())).max(2 * self.window()))
+    }
+
     pub fn check(&self) -> Result<()> {
         let context = self.context;
         ensure!((MIN_CONTEXT..=MAX_CONTEXT).contains(&context), "-c must be from {MIN_CONTEXT} to {MAX_CONTEXT}");
@@ -199,6 +206,16 @@ mod tests {
             let context = chunking.largest_context(count).unwrap();
             assert!(Chunking { context, ..chunking }.samples(&tokens, None).is_ok());
             assert!(Chunking { context: context + 1, ..chunking }.samples(&tokens, None).is_err());
+        }
+    }
+
+    #[test]
+    fn the_needed_tokens_give_the_same_chunks() {
+        let tokens: Vec<u32> = (0..5000).collect();
+        for (stride, skipped, limit) in [(None, 0, 1), (None, 2, 3), (Some(32), 0, 2), (Some(100), 3, 9)] {
+            let chunking = Chunking { context: 128, stride, skipped, limit: Some(limit) };
+            let start = &tokens[..chunking.tokens_needed().unwrap()];
+            assert_eq!(chunking.samples(start, None).unwrap(), chunking.samples(&tokens, None).unwrap());
         }
     }
 
