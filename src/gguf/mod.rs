@@ -106,8 +106,9 @@ fn check_extents(tensors: &[Tensor], file_bytes: usize, alignment: usize) -> Res
             (&tensor.name, tensor.kind.name, tensor.size(), next.extent.start - tensor.extent.start);
         ensure!(
             size <= room,
-            "tensors overlap: {name} ({kind}) needs {size} bytes, but {} starts after {room}",
-            next.name
+            "tensors overlap: {name} ({kind}) needs {size} bytes, but {} starts after {room}{}",
+            next.name,
+            older_layout(tensor)
         );
     }
     let Some(last) = ordered.last() else { return Ok(()) };
@@ -123,8 +124,13 @@ fn check_extents(tensors: &[Tensor], file_bytes: usize, alignment: usize) -> Res
         ensure!(
             room <= size.next_multiple_of(alignment),
             "{name} ({kind}) needs {size} bytes, but the file gives it {room}: it is damaged, or was written with \
-             another layout under the same type id"
+             another layout under the same type id{}",
+            older_layout(tensor)
         );
     }
     Ok(())
+}
+
+fn older_layout(tensor: &Tensor) -> String {
+    tensor.kind.older_layout().map(|history| format!(" ({history})")).unwrap_or_default()
 }

@@ -55,8 +55,7 @@ pub struct Tensor {
 impl Tensor {
     pub(super) fn new(entry: TensorEntry, shard: &Arc<Shard>, data_start: u64) -> Result<Self> {
         let TensorEntry { name, dims, type_id, offset } = entry;
-        let kind =
-            WeightType::by_id(type_id).with_context(|| format!("tensor {name} has the unknown type {type_id}"))?;
+        let kind = WeightType::stored_as(type_id).with_context(|| format!("tensor {name}"))?;
         let elements = dims.iter().try_fold(1u64, |product, &dim| product.checked_mul(dim.max(1)));
         ensure!(
             dims.iter().all(|&dim| dim <= MAX_DIMENSION) && elements.is_some_and(|count| count <= MAX_ELEMENTS),

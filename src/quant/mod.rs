@@ -1,6 +1,25 @@
-//! Weight types: their sizes, and one decoder each for the CPU and the GPU.
+//! Weight types: their sizes, and one description each from which everything else is derived.
+//!
+//! A type is a table row and a function in `types`. The function computes nothing: it returns a `Formula`, which says
+//! which bits of a block make up each scale and code. `cpu` turns that into vector shuffles, and `cuda` prints it as
+//! source, so the two cannot disagree about a layout.
 
-#[derive(Debug)]
+mod bits;
+mod cpu;
+mod cuda;
+mod formula;
+mod scalar;
+mod types;
+
+use std::fmt;
+use std::sync::{LazyLock, OnceLock};
+
+use anyhow::{Result, bail};
+
+use bits::Block;
+use formula::Formula;
+use scalar::Scalar;
+
 pub struct WeightType {
     pub id: u32,
     pub name: &'static str,
@@ -11,116 +30,69 @@ pub struct WeightType {
     pub row_header: usize,
     /// How many consecutive rows are stored as one interleaved group.
     pub interleave: usize,
+    layout: Block,
+    coding: Coding,
+    plan: OnceLock<cpu::Plan>,
 }
 
-const fn row(
-    id: u32,
-    name: &'static str,
-    block: usize,
-    block_bytes: usize,
-    row_header: usize,
-    interleave: usize,
-) -> WeightType {
-    WeightType { id, name, block, block_bytes, row_header, interleave }
+#[derive(Clone, Copy)]
+enum Coding {
+    Scalar(Scalar),
+    Blocks(fn(&Block) -> Formula),
 }
 
-static TYPES: &[WeightType] = &[
-    row(0, "F32", 1, 4, 0, 1),
-    row(1, "F16", 1, 2, 0, 1),
-    row(2, "Q4_0", 32, 18, 0, 1),
-    row(3, "Q4_1", 32, 20, 0, 1),
-    row(6, "Q5_0", 32, 22, 0, 1),
-    row(7, "Q5_1", 32, 24, 0, 1),
-    row(8, "Q8_0", 32, 34, 0, 1),
-    row(10, "Q2_K", 256, 84, 0, 1),
-    row(11, "Q3_K", 256, 110, 0, 1),
-    row(12, "Q4_K", 256, 144, 0, 1),
-    row(13, "Q5_K", 256, 176, 0, 1),
-    row(14, "Q6_K", 256, 210, 0, 1),
-    row(16, "IQ2_XXS", 256, 66, 0, 1),
-    row(17, "IQ2_XS", 256, 74, 0, 1),
-    row(18, "IQ3_XXS", 256, 98, 0, 1),
-    row(19, "IQ1_S", 256, 50, 0, 1),
-    row(20, "IQ4_NL", 32, 18, 0, 1),
-    row(21, "IQ3_S", 256, 110, 0, 1),
-    row(22, "IQ2_S", 256, 82, 0, 1),
-    row(23, "IQ4_XS", 256, 136, 0, 1),
-    row(24, "I8", 1, 1, 0, 1),
-    row(25, "I16", 1, 2, 0, 1),
-    row(26, "I32", 1, 4, 0, 1),
-    row(27, "I64", 1, 8, 0, 1),
-    row(28, "F64", 1, 8, 0, 1),
-    row(29, "IQ1_M", 256, 56, 0, 1),
-    row(30, "BF16", 1, 2, 0, 1),
-    row(31, "Q4_0_4_4", 32, 18, 0, 4),
-    row(32, "Q4_0_4_8", 32, 18, 0, 4),
-    row(33, "Q4_0_8_8", 32, 18, 0, 8),
-    row(34, "TQ1_0", 256, 54, 0, 1),
-    row(35, "TQ2_0", 256, 66, 0, 1),
-    row(36, "I2_S", 128, 32, 0, 1),
-    row(39, "MXFP4", 32, 17, 0, 1),
-    row(40, "NVFP4", 64, 36, 0, 1),
-    row(41, "Q1_0", 128, 18, 0, 1),
-    row(42, "Q2_0", 64, 18, 0, 1),
-    row(43, "F8_E4M3", 1, 1, 0, 1),
-    row(133, "Q6_0", 32, 26, 0, 1),
-    row(134, "IQ1_BN", 64, 13, 2, 1),
-    row(135, "IQ2_BN", 64, 16, 4, 1),
-    row(137, "IQ2_K", 256, 76, 0, 1),
-    row(138, "IQ3_K", 256, 110, 0, 1),
-    row(139, "IQ4_K", 256, 144, 0, 1),
-    row(140, "IQ5_K", 256, 176, 0, 1),
-    row(141, "IQ6_K", 256, 212, 0, 1),
-    row(144, "IQ4_KS", 256, 136, 4, 1),
-    row(145, "IQ2_KS", 256, 70, 2, 1),
-    row(146, "IQ4_KSS", 256, 128, 4, 1),
-    row(151, "Q8_KV", 32, 32, 8, 1),
-    row(152, "IQ5_KS", 256, 168, 4, 1),
-    row(153, "IQ2_KT", 256, 68, 4, 1),
-    row(154, "IQ3_KT", 256, 100, 4, 1),
-    row(155, "IQ4_KT", 256, 128, 4, 1),
-    row(156, "IQ3_KS", 256, 102, 2, 1),
-    row(157, "IQ2_KL", 256, 86, 2, 1),
-    row(158, "IQ1_KT", 256, 56, 4, 1),
-    row(202, "Q4_0_R8", 32, 18, 0, 8),
-    row(206, "Q5_0_R4", 32, 22, 0, 4),
-    row(208, "Q8_0_R8", 32, 34, 0, 8),
-    row(210, "Q2_K_R4", 256, 84, 0, 4),
-    row(211, "Q3_K_R4", 256, 110, 0, 4),
-    row(212, "Q4_K_R4", 256, 144, 0, 4),
-    row(213, "Q5_K_R4", 256, 176, 0, 4),
-    row(214, "Q6_K_R4", 256, 210, 0, 4),
-    row(216, "IQ2_XXS_R4", 256, 66, 0, 4),
-    row(217, "IQ2_XS_R4", 256, 74, 0, 4),
-    row(218, "IQ3_XXS_R4", 256, 98, 0, 4),
-    row(219, "IQ1_S_R4", 32, 6, 2, 4),
-    row(220, "IQ4_NL_R4", 32, 18, 0, 4),
-    row(221, "IQ3_S_R4", 256, 110, 0, 4),
-    row(222, "IQ2_S_R4", 256, 82, 0, 4),
-    row(223, "IQ4_XS_R8", 256, 136, 0, 8),
-    row(229, "IQ1_M_R4", 32, 7, 2, 4),
-    row(230, "BF16_R16", 2, 4, 0, 16),
-    row(233, "Q6_0_R4", 32, 26, 0, 4),
-    row(335, "IQ2_BN_R4", 64, 16, 4, 4),
-    row(337, "IQ2_K_R4", 256, 76, 0, 4),
-    row(338, "IQ3_K_R4", 256, 110, 0, 4),
-    row(339, "IQ4_K_R4", 256, 144, 0, 4),
-    row(340, "IQ5_K_R4", 256, 176, 0, 4),
-    row(344, "IQ4_KS_R4", 256, 136, 4, 4),
-    row(352, "IQ5_KS_R4", 256, 168, 4, 4),
-    row(353, "MXFP4_R8", 32, 17, 0, 8),
-    row(397, "Q8_K_R16", 256, 258, 0, 16),
-    row(398, "Q8_KV_R8", 32, 32, 4, 8),
-    row(399, "Q8_K_R8", 256, 258, 0, 8),
-];
+static TYPES: LazyLock<Vec<WeightType>> = LazyLock::new(types::all);
 
 impl WeightType {
+    fn new(id: u32, name: &'static str, block: usize, layout: &'static str, coding: Coding) -> Self {
+        let layout = Block::parse(block, layout);
+        let block_bytes = layout.bytes();
+        Self { id, name, block, block_bytes, row_header: 0, interleave: 1, layout, coding, plan: OnceLock::new() }
+    }
+
+    /// Each row starts with this many bytes, of which the first 2 or 4 are its scale.
+    fn header(self, row_header: usize) -> Self {
+        Self { row_header, ..self }
+    }
+
+    fn rows(self, interleave: usize) -> Self {
+        Self { interleave, ..self }
+    }
+
     pub fn all() -> impl Iterator<Item = &'static Self> {
         TYPES.iter()
     }
 
     pub fn by_id(id: u32) -> Option<&'static Self> {
         Self::all().find(|kind| kind.id == id)
+    }
+
+    /// The type of a tensor that a file marks with `id`, or what is known of that id.
+    pub fn stored_as(id: u32) -> Result<&'static Self> {
+        match (Self::by_id(id), id) {
+            (Some(kind), _) => Ok(kind),
+            (_, 4 | 5 | 37 | 38) => bail!("type {id} is retired; quantize the model again with a current program"),
+            (_, 142 | 143) => {
+                bail!(
+                    "type {id} is retired in ik_llama.cpp, and PrismML's fork has another use for it; neither is read"
+                )
+            }
+            (_, 9 | 15 | 97..=99 | 136 | 147..=150) => {
+                bail!("type {id} holds activations, and is never in a sound file")
+            }
+            _ => bail!("unknown type {id}"),
+        }
+    }
+
+    /// Another layout that was once written under this type's id, and that only a tensor's size gives away.
+    pub fn older_layout(&self) -> Option<&'static str> {
+        Some(match self.name {
+            "IQ4_KT" => "before 18 June 2025, IQ4_KT had another generator and an 8-byte row header",
+            "IQ1_BN" | "IQ2_BN" => "before 25 October 2024, this type had no row scale",
+            "I2_S" => "llama.cpp once used this id for IQ4_NL_4_4",
+            "Q2_0" => "older PrismML files use this id for 128 weights in 34 bytes",
+            _ => return None,
+        })
     }
 
     /// Looks a type up by its name, in any case.
@@ -144,6 +116,34 @@ impl WeightType {
             _ => 1.0,
         }
     }
+
+    /// CUDA source that defines `DEV void decode8(const u8* rows, u64 row, u32 columns, u32 column, float (&out)[8])`:
+    /// eight weights from `column`, a multiple of 8, without the tensor's scale. Columns past the row's end give 0 and
+    /// are not read. `rows` starts a whole interleaved group, and need not be aligned.
+    ///
+    /// The source uses `DEV`, `u8`, `u16`, `u32`, `u64`, `f16_to_f32` and `__uint_as_float`.
+    pub fn cuda_decoder(&self) -> String {
+        cuda::decoder(self)
+    }
+
+    /// How a row's header holds its scale.
+    fn header_scale(&self) -> Option<Scalar> {
+        (self.row_header > 0).then_some(if self.row_header == 2 { Scalar::F16 } else { Scalar::F32 })
+    }
+}
+
+impl PartialEq for WeightType {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+}
+
+impl Eq for WeightType {}
+
+impl fmt::Debug for WeightType {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(self.name)
+    }
 }
 
 /// Consecutive stored rows of one tensor, starting with a whole interleaved group.
@@ -159,8 +159,6 @@ pub struct Rows<'a> {
 impl Rows<'_> {
     /// Decodes one row into `out`, which is `columns` long.
     pub fn decode(&self, row: usize, out: &mut [f32]) {
-        assert_eq!(self.kind.name, "F32", "no decoder");
-        let stored = self.bytes[row * self.kind.row_bytes(self.columns)..].as_chunks::<4>().0;
-        out.iter_mut().zip(stored).for_each(|(out, &bytes)| *out = f32::from_le_bytes(bytes) * self.scale);
+        cpu::decode(self, row, &mut out[..self.columns]);
     }
 }

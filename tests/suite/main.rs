@@ -2,3 +2,4 @@
 
 pub mod support;
 mod tokenizer;
+mod weight_types;
