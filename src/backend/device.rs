@@ -82,6 +82,10 @@ impl Device {
         self.backend.read(self.check(from)?, bytes)
     }
 
+    pub fn staging(&self, bytes: usize) -> Result<super::Staging> {
+        self.backend.staging(bytes)
+    }
+
     pub fn upload(&self, to: &Buffer, bytes: &[u8]) -> Result<()> {
         self.backend.upload(self.check(to)?, bytes)
     }

@@ -50,6 +50,9 @@ pub trait Sizes: Send + Sync {
 /// Waits, on any thread, for the work that was queued before it was made.
 pub type Fence = Box<dyn FnOnce() -> Result<()> + Send>;
 
+/// Host memory for bytes on their way to a device.
+pub type Staging = Box<dyn std::ops::DerefMut<Target = [u8]>>;
+
 /// One queue of work. Calls take effect in the order made, and may return before they have, unless they say otherwise.
 pub trait Backend: Send + Sync {
     fn sizes(&self) -> Arc<dyn Sizes>;
@@ -65,6 +68,11 @@ pub trait Backend: Send + Sync {
     /// Read-only memory that is the mapped tensor, if the device can read that.
     fn map(&self, _tensor: &Arc<Tensor>) -> Option<Memory> {
         None
+    }
+
+    /// Memory from which [`Self::upload`] is fastest, on any device of this kind.
+    fn staging(&self, bytes: usize) -> Result<Staging> {
+        Ok(Box::new(vec![0; bytes]))
     }
 
     /// Fills `to`. `bytes` may be reused at once.

@@ -8,7 +8,8 @@ mod output;
 pub mod perplexity;
 mod text;
 
+pub use crate::placement::bytes;
 pub use console::{Console, Verbosity};
 pub use json::Json;
 pub use output::OutputFile;
-pub use text::{bytes, csv_text, printable, shell_word};
+pub use text::{csv_text, printable, shell_word};

@@ -47,11 +47,6 @@ pub fn shell_word(word: &OsStr) -> Cow<'_, str> {
     }
 }
 
-/// A size such as `1.50 GiB`.
-pub fn bytes(count: usize) -> String {
-    indicatif::BinaryBytes(count as u64).to_string()
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
