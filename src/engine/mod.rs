@@ -11,11 +11,13 @@ mod halt;
 mod loader;
 mod machine;
 mod observer;
+mod profile;
 mod schedule;
 mod supply;
 mod tap;
 mod watch;
 mod worker;
+mod yardstick;
 
 use std::collections::HashSet;
 use std::fmt;
@@ -28,6 +30,7 @@ use serde::Serialize;
 
 pub use machine::{Hardware, Machine, Opener, VirtualDevices};
 pub use observer::{Exchange, Observer, Progress};
+pub use profile::{Profile, Profiler, Work};
 pub use tap::{Tap, Tapped};
 pub use watch::{NonFinite, Peak};
 
