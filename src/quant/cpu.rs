@@ -217,8 +217,8 @@ impl Plan {
         fn copy<const N: usize>(moves: &[Move], tile: &[u8], lane: usize, own: &mut Stored) {
             for Move { from, row_step, to } in moves {
                 let from = from + lane * row_step;
-                let Some(bytes) = tile.get(from..from + N) else { return };
-                own[to % REACH..][..N].copy_from_slice(bytes);
+                let Some(bytes) = tile.get(from..).and_then(<[u8]>::first_chunk::<N>) else { return };
+                *own[to % REACH..].first_chunk_mut().expect("the tile is followed by 16 bytes") = *bytes;
             }
         }
         if rows == 1 {
@@ -235,11 +235,11 @@ impl Plan {
         for gather in &self.gathers {
             let (lower, mask) = (gather.lower, u16x16::splat(simd, gather.mask));
             for fetch in &gather.fetches {
-                let window = u8x32::block_splat(u8x16::from_slice(simd, &stored[fetch.from % REACH..][..16]));
-                let pairs: u16x16<S> = window.swizzle_dyn_within_blocks(fetch.shuffle).bitcast();
+                let window = *stored[fetch.from % REACH..].first_chunk().expect("the tile is followed by 16 bytes");
+                let pairs = look_up(simd, window, fetch.shuffle.simd_into(simd));
                 let piece = ((pairs * u16x16::simd_from(simd, fetch.raise)) >> lower) & mask;
-                let lanes = &mut slots[fetch.to & (SLOTS - LANES)..][..LANES];
-                (u16x16::from_slice(simd, lanes) ^ piece).store_slice(lanes);
+                let lanes = &mut slots.as_chunks_mut().0[fetch.to / LANES % (SLOTS / LANES)];
+                *lanes = (piece ^ u16x16::simd_from(simd, *lanes)).into();
             }
         }
         self.expand.apply(simd, slots.first_chunk_mut().expect("codes come first"));
@@ -252,8 +252,8 @@ impl Plan {
             let to_top = u32x8::from_fn(simd, |bit| 1 << (31 - bit));
             for (octet, &code) in out.as_chunks_mut::<8>().0.iter_mut().zip(&slots[SIGNS..]) {
                 let negated = (to_top * u32::from(signs.table[usize::from(code)] as u8)) & (1 << 31);
-                let bits: u32x8<S> = f32x8::from_slice(simd, octet).bitcast();
-                (bits ^ negated).bitcast::<f32x8<S>>().store_slice(octet);
+                let bits: u32x8<S> = f32x8::simd_from(simd, *octet).bitcast();
+                *octet = (bits ^ negated).bitcast::<f32x8<S>>().into();
             }
         }
     }
@@ -273,13 +273,19 @@ impl Plan {
             None => [0.0; GROUPS],
         };
         let factor = self.formula.factor;
-        for group in 0..GROUPS {
-            let scale = d[group] * factor * self.scales[code(SCALE + group)];
-            let (shift, min) = (self.shifts[code(SHIFT + group)], dmin[group] * self.mins[code(MIN + group)]);
-            for octet in 0..GROUP / 8 {
-                let first = group * GROUP + 8 * octet;
-                let values = f32x8::from_fn(simd, |lane| slots[first + lane].into());
-                ((values + shift) * scale - min).store_slice(&mut out[first..first + 8]);
+        let (codes, out) = (slots.as_chunks::<LANES>().0, out.as_chunks_mut::<8>().0);
+        for first in (0..TILE).step_by(32) {
+            let [early, late] = [codes[first / LANES], codes[first / LANES + 1]];
+            let (early, late) = (simd.widen_u16x16(early.simd_into(simd)), simd.widen_u16x16(late.simd_into(simd)));
+            let octets = [early.0, early.1, late.0, late.1];
+            for part in 0..32 / GROUP {
+                let group = first / GROUP + part;
+                let scale = d[group] * factor * self.scales[code(SCALE + group)];
+                let (shift, min) = (self.shifts[code(SHIFT + group)], dmin[group] * self.mins[code(MIN + group)]);
+                for octet in part * GROUP / 8..(part + 1) * GROUP / 8 {
+                    let values = simd.cvt_f32_i32x8(octets[octet].bitcast());
+                    out[first / 8 + octet] = ((values + shift) * scale - min).into();
+                }
             }
         }
     }
@@ -320,13 +326,13 @@ impl Expand {
             Self::Nothing => {}
             Self::Levels(parts) => {
                 for lanes in codes.as_chunks_mut::<LANES>().0 {
-                    let codes = u16x16::from_slice(simd, lanes);
+                    let codes = u16x16::simd_from(simd, *lanes);
                     let (low, high): (u8x32<S>, _) = ((codes & 15).bitcast(), codes >> 4);
                     let mut levels = look_up(simd, parts[0], low);
-                    for (index, &part) in parts.iter().enumerate().skip(1) {
-                        levels = high.simd_eq(index as u16).select(look_up(simd, part, low), levels);
+                    for (index, &part) in (1u16..).zip(&parts[1..]) {
+                        levels = high.simd_eq(index).select(look_up(simd, part, low), levels);
                     }
-                    (levels & 255).store_slice(lanes);
+                    *lanes = (levels & 255).into();
                 }
             }
             Self::Grid(2, grid) => from_grid::<2>(grid, codes),
@@ -347,7 +353,7 @@ impl Expand {
                     }
                     let sums: u16x16<S> = simd.saturating_narrow_u32x8(sums[0], sums[1]);
                     let mirrored = u16x16::splat(simd, 2 * TRELLIS_MEAN as u16) - sums;
-                    if absolute { sums.max(mirrored) } else { sums }.store_slice(lanes);
+                    *lanes = if absolute { sums.max(mirrored) } else { sums }.into();
                 }
             }
             Self::Trits(powers) => {
@@ -369,7 +375,6 @@ fn look_up<S: Simd>(simd: S, table: [u8; 16], codes: u8x32<S>) -> u16x16<S> {
 fn from_grid<const WIDTH: usize>(grid: &[u16], codes: &mut [u16; TILE]) {
     let entries = grid.as_chunks::<WIDTH>().0;
     for index in (0..TILE / WIDTH).rev() {
-        let entry = &entries[usize::from(codes[index])];
-        codes[index * WIDTH..][..WIDTH].copy_from_slice(entry);
+        codes.as_chunks_mut().0[index] = entries[usize::from(codes[index])];
     }
 }
