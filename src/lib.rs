@@ -5,6 +5,7 @@ pub mod backend;
 mod blocks;
 pub mod cli;
 pub mod commands;
+pub mod diagnose;
 pub mod engine;
 pub mod gguf;
 pub mod metrics;

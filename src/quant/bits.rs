@@ -126,6 +126,15 @@ impl Bits {
         self.pieces.iter().map(|piece| piece.each).min().unwrap_or(usize::MAX)
     }
 
+    /// The number for `weight`, from a block that is not interleaved.
+    pub fn read(&self, block: &[u8], weight: usize) -> u16 {
+        self.pieces.iter().fold(self.flip, |number, piece| {
+            let Some(bit) = piece.position(weight) else { return number };
+            let pair = u16::from_le_bytes([block[bit / 8], *block.get(bit / 8 + 1).unwrap_or(&0)]);
+            number ^ (pair >> (bit % 8) & u16::MAX >> (16 - piece.width)) << piece.at
+        })
+    }
+
     /// Puts `higher` above these bits.
     pub fn then(mut self, higher: Self) -> Self {
         let width = self.width();

@@ -292,13 +292,6 @@ impl Plan {
 }
 
 impl Float {
-    fn bits(&self) -> Option<&Bits> {
-        match self {
-            Self::Half(bits) | Self::Table(Numbers { bits, .. }) => Some(bits),
-            Self::Row => None,
-        }
-    }
-
     #[inline(always)]
     fn gathered<const N: usize>(&self, codes: &[u16], row_scale: f32) -> [f32; N] {
         let (mut values, codes) = ([row_scale; N], &codes[..N]);

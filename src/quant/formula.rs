@@ -36,6 +36,15 @@ pub(super) enum Float {
     Row,
 }
 
+impl Float {
+    pub fn bits(&self) -> Option<&Bits> {
+        match self {
+            Self::Half(bits) | Self::Table(Numbers { bits, .. }) => Some(bits),
+            Self::Row => None,
+        }
+    }
+}
+
 pub(super) enum Values {
     /// A code for each weight, and its level, which fits a signed byte.
     Levels(Numbers),

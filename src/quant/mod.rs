@@ -9,6 +9,7 @@ mod cpu;
 mod cuda;
 mod formula;
 mod scalar;
+mod scales;
 mod types;
 
 use std::fmt;
@@ -19,6 +20,7 @@ use anyhow::{Result, bail};
 use bits::Block;
 use formula::Formula;
 use scalar::Scalar;
+pub use scales::Scale;
 
 pub struct WeightType {
     pub id: u32,
@@ -33,6 +35,7 @@ pub struct WeightType {
     layout: Block,
     coding: Coding,
     plan: OnceLock<cpu::Plan>,
+    sites: OnceLock<Vec<scales::Site>>,
 }
 
 #[derive(Clone, Copy)]
@@ -47,7 +50,8 @@ impl WeightType {
     fn new(id: u32, name: &'static str, block: usize, layout: &'static str, coding: Coding) -> Self {
         let layout = Block::parse(block, layout);
         let block_bytes = layout.bytes();
-        Self { id, name, block, block_bytes, row_header: 0, interleave: 1, layout, coding, plan: OnceLock::new() }
+        let (plan, sites) = Default::default();
+        Self { id, name, block, block_bytes, row_header: 0, interleave: 1, layout, coding, plan, sites }
     }
 
     /// Each row starts with this many bytes, of which the first 2 or 4 are its scale.

@@ -23,6 +23,10 @@ impl Scalar {
         }
     }
 
+    pub fn is_float(self) -> bool {
+        !matches!(self, Self::I8 | Self::I16 | Self::I32 | Self::I64)
+    }
+
     /// Converts as many values as both slices hold. Inlined, so that it takes its caller's instruction set.
     #[inline(always)]
     pub fn decode(self, bytes: &[u8], out: &mut [f32]) {

@@ -1,0 +1,3 @@
+//! Says why a model gives NaN, and whose fault that is.
+
+pub mod scan;

@@ -1,0 +1,138 @@
+//! Finds damage in a model's weights, without running it.
+//!
+//! One pass over the bytes counts each tensor's scales by their exponent, and notes runs of zero bytes. Counts add up
+//! and runs join, so the findings do not depend on how a tensor was cut into pieces, or in which order they came. Only
+//! a tensor whose counts show damage is read again, to say where.
+
+mod finding;
+mod holes;
+mod survey;
+mod verdict;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use rayon::prelude::*;
+
+pub use finding::{ExpertCount, Finding, Place, Problem};
+use survey::{Shape, Survey};
+
+use crate::gguf::{ModelFile, Tensor};
+
+/// Small enough to stay in a core's cache between the read and the scan.
+const PIECE_BYTES: usize = 1 << 18;
+
+/// All findings, in the order of [`Problem`] and then of the file. It fails only if the file cannot be read.
+pub fn scan_model(file: &ModelFile) -> Result<Vec<Finding>> {
+    Scanner::new(file).finish()
+}
+
+/// A scan that is fed the bytes which somebody reads anyway, from any number of threads.
+pub struct Scanner {
+    tensors: Vec<Watched>,
+    index: HashMap<String, usize>,
+}
+
+struct Watched {
+    tensor: Arc<Tensor>,
+    shape: Shape,
+    /// The row groups that nobody has begun to scan, in order.
+    unseen: Mutex<Vec<Range<usize>>>,
+    survey: Mutex<Survey>,
+}
+
+impl Scanner {
+    pub fn new(file: &ModelFile) -> Self {
+        let watch = |tensor: &Arc<Tensor>| {
+            let shape = Shape::of(tensor);
+            let unseen = Mutex::new(std::iter::once(0..shape.groups).collect());
+            Watched { tensor: tensor.clone(), shape, unseen, survey: Mutex::default() }
+        };
+        let tensors: Vec<_> = file.tensors().iter().filter(|tensor| tensor.elements() > 0).map(watch).collect();
+        let index = tensors.iter().enumerate().map(|(at, watched)| (watched.tensor.name.clone(), at)).collect();
+        Self { tensors, index }
+    }
+
+    /// Scans `bytes`, which start at byte `offset` of `tensor`. Rows that were fed before are skipped, and rows of
+    /// which only a part is here are left for later.
+    ///
+    /// Returns whether a non-finite number was met, in which case [`Self::finish`] will give a fault.
+    pub fn feed(&self, tensor: &Tensor, offset: usize, bytes: &[u8]) -> bool {
+        self.index.get(&tensor.name).is_some_and(|&at| self.tensors[at].feed(offset, bytes))
+    }
+
+    /// Reads and scans whatever was never fed, and gives the findings as [`scan_model`] does.
+    pub fn finish(self) -> Result<Vec<Finding>> {
+        self.tensors.par_iter().try_for_each(Watched::read_unseen)?;
+        let surveyed = |watched: Watched| {
+            let survey = watched.survey.into_inner().expect("no scan panicked");
+            Surveyed { tensor: watched.tensor, shape: watched.shape, survey }
+        };
+        let mut tensors: Vec<_> = self.tensors.into_iter().map(surveyed).collect();
+        tensors.sort_by(|a, b| a.place().cmp(&b.place()));
+        let mut findings: Vec<_> = tensors.par_iter().flat_map_iter(verdict::findings).collect();
+        findings.extend(holes::findings(&tensors));
+        findings.sort_by_key(|finding| finding.problem);
+        Ok(findings)
+    }
+}
+
+impl Watched {
+    fn feed(&self, offset: usize, bytes: &[u8]) -> bool {
+        let size = self.shape.group_bytes;
+        let mut non_finite = false;
+        for groups in self.claim(offset.div_ceil(size)..(offset + bytes.len()) / size) {
+            let piece = &bytes[groups.start * size - offset..groups.end * size - offset];
+            let survey = Survey::of(&self.tensor, &self.shape, groups.start, piece);
+            non_finite |= survey.has_non_finite();
+            self.survey.lock().expect("no scan panicked").add(survey);
+        }
+        non_finite
+    }
+
+    /// Takes the unseen parts of `wanted` off the list.
+    fn claim(&self, wanted: Range<usize>) -> Vec<Range<usize>> {
+        let (mut unseen, mut claimed) = (self.unseen.lock().expect("no scan panicked"), Vec::new());
+        for range in std::mem::take(&mut *unseen) {
+            let common = range.start.max(wanted.start)..range.end.min(wanted.end);
+            if common.is_empty() {
+                unseen.push(range);
+            } else {
+                let rest = [range.start..common.start, common.end..range.end];
+                unseen.extend(rest.into_iter().filter(|rest| !rest.is_empty()));
+                claimed.push(common);
+            }
+        }
+        claimed
+    }
+
+    /// Reading into a buffer, and not through the mapping, keeps the process small and makes a failed read an error.
+    fn read_unseen(&self) -> Result<()> {
+        let (size, unseen) = (self.shape.group_bytes, self.unseen.lock().expect("no scan panicked").clone());
+        let step = PIECE_BYTES.div_ceil(size);
+        let pieces = unseen.into_par_iter().flat_map(|groups| {
+            groups.clone().into_par_iter().step_by(step).map(move |first| first..groups.end.min(first + step))
+        });
+        pieces.try_for_each_init(Vec::new, |buffer, groups| {
+            buffer.resize(groups.len() * size, 0);
+            self.tensor.read_at(groups.start * size, buffer)?;
+            self.feed(groups.start * size, buffer);
+            Ok(())
+        })
+    }
+}
+
+/// A tensor that has been scanned to its end.
+struct Surveyed {
+    tensor: Arc<Tensor>,
+    shape: Shape,
+    survey: Survey,
+}
+
+impl Surveyed {
+    fn place(&self) -> (&std::path::Path, usize) {
+        (self.tensor.shard.path(), self.tensor.extent.start)
+    }
+}
