@@ -11,6 +11,8 @@ use crate::quant::Scale;
 const ABSURD_IN_MATRIX: u8 = 12;
 /// Norms and biases have wider outliers.
 const ABSURD_IN_VECTOR: u8 = 15;
+/// From this exponent on, a scale times a code may overflow F32, however many others are as large.
+const OVERFLOWING: u8 = 240;
 const MAX_PLACES: usize = 16;
 
 pub(super) fn findings(surveyed: &Surveyed) -> Vec<Finding> {
@@ -18,11 +20,12 @@ pub(super) fn findings(surveyed: &Surveyed) -> Vec<Finding> {
     let mut non_finite = Finding::new(tensor, Problem::NonFinite);
     let mut absurd = Finding::new(tensor, Problem::Absurd);
     let margin = if tensor.rows() > 1 { ABSURD_IN_MATRIX } else { ABSURD_IN_VECTOR };
+    let ceiling = if tensor.kind.is_quantized() { OVERFLOWING } else { NON_FINITE };
     for (&expert, tally) in &surveyed.survey.experts {
         // An expert may be large throughout, or dead but for a few rows, so it must stand out both ways.
         let ordinary = |of_minimum| tally.ordinary(of_minimum).max(total.ordinary(of_minimum));
         let ordinary = [ordinary(false), ordinary(false).max(ordinary(true))];
-        let limits = ordinary.map(|ordinary| ordinary.map_or(NON_FINITE, |ordinary| ordinary.saturating_add(margin)));
+        let limits = ordinary.map(|ordinary| ordinary.map_or(ceiling, |own| own.saturating_add(margin).min(ceiling)));
         let is_bad = |of_minimum, exponent| exponent >= limits[usize::from(of_minimum)];
         if !tally.scales.keys().any(|&(of_minimum, exponent)| is_bad(of_minimum, exponent)) {
             continue;
