@@ -106,3 +106,10 @@ pub struct Watch<'a> {
     /// What the batch's row 0 is called in `peaks`.
     pub first_row: u32,
 }
+
+impl Watch<'_> {
+    /// The magnitude and the row in an entry of `peaks`, unless nothing was reported there.
+    pub fn peak(entry: u64) -> Option<(f32, usize)> {
+        (entry != 0).then(|| (f32::from_bits((entry >> 32) as u32), !(entry as u32) as usize))
+    }
+}

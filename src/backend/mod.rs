@@ -5,9 +5,11 @@
 
 mod buffer;
 mod call;
+pub mod cpu;
 pub mod cuda;
 mod device;
 mod precision;
+mod stepper;
 
 use std::sync::Arc;
 
@@ -17,6 +19,7 @@ pub use buffer::{ALIGNMENT, Buffer, DeviceId, Memory};
 pub use call::{Call, Place, Site, Watch};
 pub use device::Device;
 pub use precision::{Element, F16_MAX, Precision};
+pub use stepper::{Stepped, Stepper, Values};
 
 use crate::gguf::Tensor;
 use crate::program::{Batch, Format, Op, Part, Program, Shape};

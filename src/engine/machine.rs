@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::halt::lock;
 use super::tap::{Tap, Wrapped};
+use crate::backend::cpu::{self, Cpu};
 use crate::backend::cuda::{self, Cuda};
 use crate::backend::{Backend, Device, Precision};
 use crate::placement::{CPU, Capacity, Plan, bytes};
@@ -83,10 +84,12 @@ impl Machine {
     pub fn discover(hardware: &Hardware) -> Result<Self> {
         let &Hardware { precision, threads, virtual_devices, cpu_only } = hardware;
         let mut machine = Self { capacities: vec![], entries: vec![], taps: vec![], carrier: None, threads };
-        let open_cpu = || -> Opener { Box::new(|| anyhow::bail!("this build has no CPU back end")) };
+        let cpu = Cpu::new(precision, threads)?;
+        let opener = |cpu: Cpu| -> Opener { Box::new(move || Ok(Box::new(cpu.clone()))) };
+        let open_cpu = || opener(cpu.clone());
         let open_gpu = |index| -> Opener { Box::new(move || Ok(Box::new(Cuda::open(index, precision)?))) };
-        let host = Capacity { name: "CPU".into(), bytes: host_bytes()?, gpu: false, sizes: cuda::sizes(precision) };
-        machine.add(host.clone(), format!("{threads} threads"), open_cpu());
+        let host = Capacity { name: "CPU".into(), bytes: host_bytes()?, gpu: false, sizes: cpu::sizes(precision) };
+        machine.add(host.clone(), format!("{threads} threads, {}", cpu::instruction_set()), open_cpu());
 
         let (gpus, sizes) = (if cpu_only { vec![] } else { cuda::gpus()? }, cuda::sizes(precision));
         let on_gpu = |index, bytes| Capacity { name: format!("CUDA{index}"), bytes, gpu: true, sizes: sizes.clone() };

@@ -21,6 +21,7 @@ use bits::Block;
 use formula::Formula;
 use scalar::Scalar;
 pub use scales::Scale;
+pub(crate) use types::NL4;
 
 pub struct WeightType {
     pub id: u32,

@@ -48,7 +48,7 @@ const EVENS_FIRST: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
 const MIDDLES_SWAPPED: [usize; 8] = [0, 2, 1, 3, 4, 6, 5, 7];
 const HALVES_ZIPPED: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 
-const NL4: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+pub(crate) const NL4: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
 /// The low 4 bits of the codes of most interleaved types.
 fn zipped_nibbles(b: &Block) -> Bits {

@@ -1,0 +1,114 @@
+//! The choice of instruction set, and the few vector functions that the others are written with.
+
+use std::sync::LazyLock;
+
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, f32x16, i32x16};
+
+pub const LANES: usize = 16;
+
+/// The best level that the processor has. `GPERPLEXITY_SIMD=avx2` holds it to AVX2, to time or test that path.
+pub fn level() -> Level {
+    static LEVEL: LazyLock<Level> = LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        if std::env::var_os("GPERPLEXITY_SIMD").is_some_and(|name| name == "avx2") {
+            return Level::new().as_avx2().map_or(Level::new(), Level::Avx2);
+        }
+        Level::new()
+    });
+    *LEVEL
+}
+
+/// The name of the instruction set in use.
+pub fn instruction_set() -> &'static str {
+    match level() {
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx512(_) => "AVX-512 VNNI",
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx2(_) => "AVX2",
+        _ if cfg!(target_arch = "x86_64") => "SSE",
+        _ if cfg!(target_arch = "aarch64") => "NEON",
+        _ => "scalar",
+    }
+}
+
+/// Defines plain functions whose bodies are compiled for each instruction set, with its token under the given name.
+macro_rules! vectorized {
+    ($($(#[$meta:meta])* $visibility:vis fn $name:ident($simd:ident; $($argument:ident: $kind:ty),* $(,)?) $(-> $result:ty)? $body:block)*) => {$(
+        $(#[$meta])*
+        $visibility fn $name($($argument: $kind),*) $(-> $result)? {
+            #[inline(always)]
+            fn generic<S: fearless_simd::Simd>($simd: S, $($argument: $kind),*) $(-> $result)? $body
+            fearless_simd::dispatch!($crate::backend::cpu::simd::level(), simd => generic(simd, $($argument),*))
+        }
+    )*};
+}
+pub(super) use vectorized;
+
+/// The values from `at` on, with `padding` past the end.
+#[inline(always)]
+pub fn load_or<S: Simd>(simd: S, values: &[f32], at: usize, padding: f32) -> f32x16<S> {
+    #[cold]
+    fn padded(values: &[f32], at: usize, padding: f32) -> [f32; LANES] {
+        std::array::from_fn(|lane| values.get(at + lane).copied().unwrap_or(padding))
+    }
+    match values.get(at..at + LANES) {
+        Some(whole) => f32x16::from_slice(simd, whole),
+        None => padded(values, at, padding).simd_into(simd),
+    }
+}
+
+#[inline(always)]
+pub fn load<S: Simd>(simd: S, values: &[f32], at: usize) -> f32x16<S> {
+    load_or(simd, values, at, 0.0)
+}
+
+/// Stores as many lanes as fit from `at` on.
+#[inline(always)]
+pub fn store<S: Simd>(vector: f32x16<S>, values: &mut [f32], at: usize) {
+    #[cold]
+    fn partial(lanes: [f32; LANES], values: &mut [f32]) {
+        values.copy_from_slice(&lanes[..values.len()]);
+    }
+    match values.get_mut(at..at + LANES) {
+        Some(whole) => vector.store_slice(whole),
+        None => partial(vector.to_array(), &mut values[at..]),
+    }
+}
+
+/// The starts of the vectors that cover `length` values.
+#[inline(always)]
+pub fn vectors(length: usize) -> impl Iterator<Item = usize> {
+    (0..length.div_ceil(LANES)).map(|index| index * LANES)
+}
+
+/// Adding this leaves the nearest integer in the low bits of the sum.
+pub const ROUNDER: f32 = 12_582_912.0;
+
+/// The bits of the absolute values. As integers they order like magnitudes, with NaN above infinity.
+#[inline(always)]
+pub fn magnitude_bits<S: Simd>(x: f32x16<S>) -> i32x16<S> {
+    x.bitcast::<i32x16<S>>() & i32::MAX
+}
+
+/// `e^x` within 3e-7, relative. It saturates at `e^-87` and `e^87`, and NaN stays NaN.
+#[inline(always)]
+pub fn exp<S: Simd>(simd: S, x: f32x16<S>) -> f32x16<S> {
+    let splat = |value: f32| f32x16::splat(simd, value);
+    // On x86 these return their second operand if it is NaN, and elsewhere they return NaN.
+    let x = splat(87.0).min(splat(-87.0).max(x));
+    let shifted = x.mul_add(std::f32::consts::LOG2_E, ROUNDER);
+    let power = shifted - ROUNDER;
+    let rest = power.mul_add(2.121_944_4e-4, power.mul_add(-0.693_359_4, x));
+    let mut series = splat(1.394_858_1e-3);
+    for coefficient in [8.375_126e-3, 4.166_621_8e-2, 0.166_664_15, 0.5, 1.0, 1.0] {
+        series = series.mul_add(rest, coefficient);
+    }
+    series * ((shifted.bitcast::<i32x16<S>>() + 127) << 23).bitcast::<f32x16<S>>()
+}
+
+/// `numerator / (1 + e^-x)`.
+#[inline(always)]
+pub fn times_sigmoid<S: Simd>(simd: S, numerator: f32x16<S>, x: f32x16<S>) -> f32x16<S> {
+    numerator / (exp(simd, -x) + 1.0)
+}
