@@ -10,8 +10,8 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::{Context, Result};
-use clap::ArgMatches;
 use clap::parser::ValueSource;
+use clap::{ArgMatches, ValueEnum};
 
 use super::flag::{Effect, Flag, Takes};
 use super::{Subcommand, Usage};
@@ -121,7 +121,8 @@ impl Given {
             let places = (!values.is_empty()).then(|| self.matches.indices_of(name)).flatten();
             uses.extend(places.into_iter().flatten().zip(values).map(|(place, value)| (place, name, value)));
         }
-        uses.sort_by_key(|&(place, ..)| place);
+        // What the environment gives comes first, so that the command line wins where the last use counts.
+        uses.sort_by_key(|&(place, name, _)| (self.is_typed(name), place));
         uses.into_iter().map(|(_, name, value)| (name, value)).collect()
     }
 
@@ -154,6 +155,23 @@ impl Given {
             let words = || choices.iter().map(|(word, _)| *word).collect::<Vec<_>>().join(", ");
             chosen.map(|(_, value)| value.clone()).with_context(|| format!("expected one of {}", words()))
         })
+    }
+
+    /// The same, with the words of an enumeration.
+    pub fn variant<T: ValueEnum>(&self, name: &str) -> Result<Option<T>> {
+        let words: Vec<_> = T::value_variants().iter().filter_map(T::to_possible_value).collect();
+        let choices = words.iter().map(|word| word.get_name()).zip(T::value_variants().iter().cloned());
+        self.choice(name, &choices.collect::<Vec<_>>())
+    }
+
+    /// Arguments that give the `wanted` flags their values again, whatever the environment. A secret is left out.
+    pub fn words(&self, wanted: impl Fn(&Flag) -> bool) -> Vec<&OsStr> {
+        let flags = self.command.flags().filter(|flag| flag.effect == Effect::Works && flag.name() != "--hf-token");
+        let names: Vec<_> = flags.filter(|flag| wanted(flag)).map(Flag::name).collect();
+        let words = self.in_order(&names).into_iter().flat_map(|(name, value)| {
+            [name.starts_with('-').then_some(name.as_ref()), (!self.has(name)).then_some(value)]
+        });
+        words.flatten().collect()
     }
 
     /// One value of a flag, as `parse` reads it. An error names where the value came from.

@@ -35,7 +35,7 @@ pub struct Subcommand {
     /// Besides [`table::COMMON`]. Where two have the same spelling, the first wins.
     pub groups: &'static [&'static Group],
     /// The kind of its error decides the exit status: see [`Status::of`].
-    pub run: fn(&Given, &mut Session) -> Result<()>,
+    pub run: fn(&Given, &Session) -> Result<()>,
 }
 
 impl Subcommand {
@@ -98,7 +98,7 @@ pub fn run(arguments: &[OsString], interrupted: Arc<AtomicBool>) -> Status {
         Err(answer) => return answer.print().map_or(Status::Error, |()| Status::Ok),
     };
     let mut session = Session::new(command.name, interrupted);
-    let work = || session.prepare(&given).and_then(|()| (command.run)(&given, &mut session));
+    let work = || session.prepare(&given).and_then(|()| (command.run)(&given, &session));
     let outcome =
         catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(anyhow!("a bug in gperplexity ended the run")));
     session.finish(outcome)

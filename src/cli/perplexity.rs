@@ -1,8 +1,15 @@
 //! The default command: llama-perplexity's job.
 
-use anyhow::Result;
+use std::time::Instant;
 
-use super::{Given, Session, Subcommand, table};
+use anyhow::Result;
+use serde_json::json;
+
+use super::{Given, Session, Subcommand, Usage, settings, table};
+use crate::commands::{Model, RunSettings, Runner, Scoring, TextSettings};
+use crate::engine::Machine;
+use crate::metrics::perplexity::{Chunking, Perplexity};
+use crate::report::perplexity::{Layout, chunks_json, final_line, running_value, write_per_token};
 
 pub static COMMAND: Subcommand = Subcommand {
     name: "perplexity",
@@ -19,7 +26,96 @@ pub static COMMAND: Subcommand = Subcommand {
     run,
 };
 
-fn run(given: &Given, _session: &mut Session) -> Result<()> {
-    crate::gguf::ModelFile::open(&given.required_path("--model")?)?;
-    anyhow::bail!("this version cannot score a text")
+/// About what `wiki.test.raw` has.
+const USUAL_TOKENS: usize = 300_000;
+
+fn run(given: &Given, session: &Session) -> Result<()> {
+    let (run, model, chunking) = (settings::run(given)?, settings::model(given)?, settings::chunking(given)?);
+    if given.has("--list-devices") {
+        return session.console.line(&Machine::discover(&run.hardware)?.to_string());
+    }
+    if let Some(task) = ["--hellaswag", "--winogrande", "--multiple-choice"].into_iter().find(|task| given.has(task)) {
+        return Err(Usage(format!("{task} is not supported by this version")).into());
+    }
+    let layout = if given.get("--ppl-output-type")?.unwrap_or(0) == 0 { Layout::List } else { Layout::Columns };
+    let path = settings::model_path(given)?;
+    let text = if given.has("--dry-run") { settings::optional_text(given) } else { Some(settings::text(given)?) };
+    let model = Model::open(&path, &model)?;
+    session.json.set("model", session.describe(&model));
+    match text {
+        Some(text) if !given.has("--dry-run") => score(session, &model, &text, chunking, &run, layout),
+        text => dry_run(session, &model, text, chunking, &run),
+    }
+}
+
+fn dry_run(
+    session: &Session,
+    model: &Model,
+    text: Option<TextSettings>,
+    chunking: Chunking,
+    run: &RunSettings,
+) -> Result<()> {
+    let needed = chunking.tokens_needed();
+    let tokens = match text {
+        Some(text) => text.tokenize(&model.tokenizer()?, needed)?.ids,
+        None => {
+            let count = USUAL_TOKENS.max(2 * chunking.window());
+            tracing::info!("no text is given, so this is the plan for one of {count} tokens");
+            vec![0; count]
+        }
+    };
+    let samples = chunking.samples(&tokens, None)?;
+    let plan = Runner::new(run, session)?.plan(model, model.description.program.clone(), samples)?;
+    session.console.line(&plan.summary.to_string())
+}
+
+fn score(
+    session: &Session,
+    model: &Model,
+    text: &TextSettings,
+    chunking: Chunking,
+    run: &RunSettings,
+    layout: Layout,
+) -> Result<()> {
+    let (Session { console, json, .. }, started) = (session, Instant::now());
+    tracing::info!("perplexity: tokenizing the input ..");
+    let scoring = Scoring::prepare(model, text, chunking, run, session)?;
+    session.add_timing("prepare", started.elapsed());
+    let Scoring { tokens, plan, runner, .. } = &scoring;
+    let (arithmetic, window) = (runner.arithmetic(plan), chunking.window());
+    json.set(
+        "settings",
+        json!({
+            "ctx": chunking.context, "stride": chunking.stride, "first_chunk": chunking.skipped + 1,
+            "chunks": plan.samples.len(), "precision": run.hardware.precision, "arithmetic": arithmetic,
+            "threads": run.hardware.threads, "bos": tokens.bos, "escape": text.escape, "parse_special": text.parse_special,
+        }),
+    );
+    json.set("text_hash", &tokens.text_hash);
+    json.set("tokens_hash", &tokens.hash);
+    json.set("tokens", tokens.ids.len());
+    tracing::info!("{}\narithmetic: {arithmetic}", plan.summary);
+    tracing::info!("perplexity: calculating perplexity over {} chunks, n_ctx={window}", plan.samples.len());
+
+    let (mut so_far, started) = (Perplexity::default(), Instant::now());
+    let outcome = scoring.run(|chunk| {
+        so_far.chunks.push(chunk.clone());
+        console.print(&running_value(chunk, &chunking, layout))
+    });
+    json.set("partial", outcome.is_err());
+    json.set("ppl", outcome.as_ref().ok().map(|result| result.estimate().perplexity()));
+    json.set("error", outcome.as_ref().ok().map(|result| result.estimate().error()));
+    json.set("chunks", chunks_json(&so_far));
+    let result = outcome?;
+    let (milliseconds, count) = (1e3 * started.elapsed().as_secs_f64(), plan.samples.len() * window);
+    let each = milliseconds / count as f64;
+    tracing::info!(
+        "prompt eval time = {milliseconds:10.2} ms / {count:5} tokens ({each:8.2} ms per token, {:8.2} tokens per second)",
+        1e3 / each
+    );
+    if let Some(file) = session.report("--per-token") {
+        let tokenizer = model.tokenizer()?;
+        file.write(|out| write_per_token(out, &result, &chunking, &tokens.ids, |id| tokenizer.piece(id)))?;
+    }
+    console.line(&final_line(&result.estimate()))
 }

@@ -2,18 +2,21 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use serde_json::json;
 
 use super::{Given, Status, Usage};
-use crate::report::{Console, Json, OutputFile, Verbosity};
+use crate::commands::{Model, Monitor, RunReport};
+use crate::placement::Plan;
+use crate::report::{Console, Json, OutputFile, Verbosity, bytes, printable};
 
 pub struct Session {
     pub console: Console,
     /// Written at the end, however the command ends.
     pub json: Json,
-    pub interrupted: Arc<AtomicBool>,
+    interrupted: Arc<AtomicBool>,
     reports: Vec<(&'static str, OutputFile)>,
     started: Instant,
 }
@@ -27,6 +30,26 @@ impl Session {
     /// The file that a report flag names, which was found writable before the command started.
     pub fn report(&self, flag: &str) -> Option<&OutputFile> {
         self.reports.iter().find(|(name, _)| *name == flag).map(|(_, file)| file)
+    }
+
+    /// Logs which model this is, and gives the same for the JSON.
+    pub fn describe(&self, model: &Model) -> serde_json::Value {
+        let (path, architecture) = (model.file.path.to_string_lossy(), &model.description.architecture);
+        let name: Option<&str> = model.file.metadata.optional("general.name").unwrap_or_default();
+        let (layers, size, bits) = (model.description.program.layers, model.size(), model.bits_per_weight());
+        let shown = printable(&path);
+        tracing::info!("model: {shown}, {architecture}, {layers} layers, {}, {bits:.2} bits a weight", bytes(size));
+        json!({
+            "path": path, "name": name, "architecture": architecture, "layers": layers, "bytes": size,
+            "weights": model.weights(), "bits_per_weight": bits,
+        })
+    }
+
+    /// Adds seconds to `timings` in the JSON.
+    pub fn add_timing(&self, name: &str, time: Duration) {
+        self.json.update("timings", |timings| {
+            timings[name] = (timings[name].as_f64().unwrap_or(0.0) + time.as_secs_f64()).into();
+        });
     }
 
     pub(super) fn prepare(&mut self, given: &Given) -> Result<()> {
@@ -53,17 +76,20 @@ impl Session {
             ensure!(!log.is_stdout(), Usage("--log-file needs a file; 2>&1 sends the log to stdout".into()));
             self.console.copy_to(log.path())?;
         }
+        self.json.set("arguments", given.words(|_| true).iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>());
+        self.json.set("ignored_flags", &given.ignored);
         if !given.ignored.is_empty() {
             tracing::info!("flags without effect here: {}", given.ignored.join(" "));
         }
         Ok(())
     }
 
-    pub(super) fn finish(mut self, outcome: Result<()>) -> Status {
+    pub(super) fn finish(self, outcome: Result<()>) -> Status {
         self.console.end_progress();
+        let outcome = outcome.and(self.console.end_line());
         let status = outcome.as_ref().map_or_else(Status::of, |()| Status::Ok);
         self.json.set("status", status);
-        self.json.set("seconds", self.started.elapsed().as_secs_f64());
+        self.add_timing("total", self.started.elapsed());
         if let Err(error) = outcome {
             let message = format!("{error:#}");
             self.console.error(&message);
@@ -76,5 +102,31 @@ impl Session {
             }
             _ => status,
         }
+    }
+}
+
+/// Every command that runs the engine thus reports it in the same way.
+impl Monitor for Session {
+    fn cancel_flag(&self) -> Option<&AtomicBool> {
+        Some(&self.interrupted)
+    }
+
+    fn planned(&self, plan: &Plan) {
+        let mut summary = json!(plan.summary);
+        self.json.set("placement", summary.as_object_mut().and_then(|fields| fields.shift_remove("placement")));
+        self.json.set("plan", summary);
+    }
+
+    fn progress(&self, done: f64, activity: &str) {
+        self.console.progress(done, activity);
+    }
+
+    fn ran(&self, report: &RunReport) -> Result<()> {
+        self.console.end_progress();
+        self.console.end_line()?;
+        tracing::info!("{}", report.usage);
+        self.json.set("usage", &report.usage);
+        self.add_timing("run", Duration::from_secs_f64(report.usage.seconds));
+        Ok(())
     }
 }

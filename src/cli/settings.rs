@@ -1,4 +1,4 @@
-//! Turns the raw values of the table's model and text flags into validated settings.
+//! Turns the raw values of the table's flags into validated settings.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -6,11 +6,15 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{Given, Usage};
-use crate::arch::{Options, RopeOverrides, RopeScaling};
-use crate::commands::{ModelSettings, TextSettings, TextSource};
+use crate::arch::{Options, RopeOverrides};
+use crate::commands::{ModelSettings, RunSettings, TextSettings, TextSource};
+use crate::engine::Hardware;
 use crate::gguf::Value;
 use crate::metrics::perplexity::Chunking;
+use crate::placement::{self, Rule, parse_tensor_split};
 use crate::program::CacheType;
+
+const MAX_THREADS: usize = 1024;
 
 const CACHE_TYPES: &[(&str, Option<CacheType>)] = &[
     ("f32", None),
@@ -60,9 +64,8 @@ fn rope(given: &Given) -> Result<RopeOverrides> {
         let number = Some(given.parse_value(name, value, finite)?).filter(|&number| number > 0.0);
         freq_scale = if name == "--rope-scale" { number.map(f64::recip) } else { number };
     }
-    let kinds = [("none", RopeScaling::None), ("linear", RopeScaling::Linear), ("yarn", RopeScaling::Yarn)];
     Ok(RopeOverrides {
-        scaling: given.choice("--rope-scaling", &kinds)?,
+        scaling: given.variant("--rope-scaling")?,
         freq_base: positive("--rope-freq-base")?,
         freq_scale,
         yarn_orig_ctx: given.count("--yarn-orig-ctx")?.filter(|&context| context > 0),
@@ -129,4 +132,58 @@ pub fn chunking(given: &Given) -> Result<Chunking> {
     };
     chunking.check().map_err(|error| Usage(error.to_string()))?;
     Ok(chunking)
+}
+
+/// `-tb` or `-t`. As in llama.cpp, 0 or less is all cores.
+pub fn threads(given: &Given) -> Result<usize> {
+    let positive = |name| anyhow::Ok(given.count(name)?.filter(|&count| count > 0));
+    let threads = positive("--threads-batch")?.or(positive("--threads")?).unwrap_or(Hardware::default().threads);
+    ensure!(threads <= MAX_THREADS, Usage(format!("{threads} threads; the limit is {MAX_THREADS}")));
+    Ok(threads)
+}
+
+/// The flags of [`DEVICES`](super::table::DEVICES).
+pub fn run(given: &Given) -> Result<RunSettings> {
+    let placement = placement(given)?;
+    let hardware = Hardware {
+        precision: given.variant("--precision")?.unwrap_or_default(),
+        threads: threads(given)?,
+        virtual_devices: given.get("--virtual-devices")?,
+        cpu_only: placement.cpu_only(),
+    };
+    Ok(RunSettings { hardware, placement })
+}
+
+fn placement(given: &Given) -> Result<placement::Settings> {
+    let mut rules = vec![];
+    for (name, value) in given.in_order(&["--override-tensor", "--cpu-moe", "--n-cpu-moe", "--n-cpu-ffn"]) {
+        rules.extend(given.parse_value(name, value, |text| {
+            Ok(match name {
+                "--override-tensor" => Rule::parse_list(text)?,
+                "--cpu-moe" => vec![Rule::cpu_moe(None)],
+                _ if text == "0" => vec![],
+                "--n-cpu-moe" => vec![Rule::cpu_moe(Some(text.parse()?))],
+                _ => vec![Rule::cpu_ffn(text.parse()?)],
+            })
+        })?);
+    }
+    let layers = |text: &str| match text {
+        "auto" | "-1" => Ok(None),
+        "all" | "-2" => Ok(Some(usize::MAX)),
+        _ => text.parse().map(Some).context("expected a number of layers, auto or all"),
+    };
+    let names = |text: &str| {
+        let names = text.split(',').map(|name| name.trim().to_owned());
+        Ok(if text == "none" { vec![] } else { names.collect() })
+    };
+    Ok(placement::Settings {
+        gpu_layers: given.parse("--gpu-layers", layers)?.flatten(),
+        tensor_split: given.parse("--tensor-split", parse_tensor_split)?.unwrap_or_default(),
+        split_mode: given.variant("--split-mode")?,
+        main_gpu: given.get("--main-gpu")?.unwrap_or(0),
+        devices: given.parse("--device", names)?,
+        rules,
+        no_op_offload: given.prefers("--no-op-offload", "--op-offload"),
+        ..Default::default()
+    })
 }

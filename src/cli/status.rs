@@ -1,5 +1,7 @@
 //! How a command ended: the exit status, and `status` in the JSON.
 
+use crate::commands::Cancelled;
+
 /// The command line is wrong. As an error, or as the context of one, it gives [`Status::Usage`].
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -20,6 +22,10 @@ pub enum Status {
 
 impl Status {
     pub fn of(error: &anyhow::Error) -> Self {
-        if error.is::<Usage>() { Self::Usage } else { Self::Error }
+        match error {
+            _ if error.is::<Usage>() => Self::Usage,
+            _ if error.is::<Cancelled>() => Self::Interrupted,
+            _ => Self::Error,
+        }
     }
 }

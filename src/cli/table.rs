@@ -88,7 +88,6 @@ pub const DEVICES: Group = Group {
         THREADS,
         value("-tb --threads-batch", "N", "CPU threads; this wins over -t"),
         value("--precision", "KIND", "The arithmetic: auto, bf16, f16, fine or f32").prominent(),
-        value("-ub --ubatch-size", "N", "Tokens in a batch [default: what runs best]").env("LLAMA_ARG_UBATCH"),
         value("-ngl --gpu-layers --n-gpu-layers", "N", "Layers stored on GPUs: a number, auto or all; 0 is CPU only")
             .env("LLAMA_ARG_N_GPU_LAYERS")
             .prominent(),
@@ -152,7 +151,8 @@ pub const WITHOUT_EFFECT: Group = Group {
         // The metadata decides whether experts are chosen in groups.
         ignored("-ger --grouped-expert-routing", Takes::Nothing),
         // Batches and caches.
-        ignored("-b --batch-size -amb --attention-max-batch -np --parallel -dt --defrag-thold", Takes::Value),
+        ignored("-b --batch-size -ub --ubatch-size", Takes::Value),
+        ignored("-amb --attention-max-batch -np --parallel -dt --defrag-thold", Takes::Value),
         ignored("-kvo --kv-offload -nkvo --no-kv-offload -kvu --kv-unified -no-kvu --no-kv-unified", Takes::Nothing),
         ignored(
             "--swa-full --context-shift --no-context-shift --warmup --no-warmup -wb --warmup-batch",

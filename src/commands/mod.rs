@@ -1,7 +1,26 @@
 //! The library's jobs, which the command line also uses.
+//!
+//! Open a [`Model`], prepare a [`Scoring`] of a text, and run it. A [`Monitor`] sees the progress and can cancel; logs go
+//! through `tracing`. Other jobs are built on the same [`Runner`].
+//!
+//! ```no_run
+//! use gperplexity::commands::{Model, RunSettings, Scoring, TextSettings, TextSource};
+//!
+//! let model = Model::open("model.gguf".as_ref(), &Default::default())?;
+//! let (text, settings) = (TextSettings::new(TextSource::File("wiki.test.raw".into())), RunSettings::default());
+//! let result = Scoring::prepare(&model, &text, Default::default(), &settings, &())?.run(|_chunk| Ok(()))?;
+//! println!("{:.4}", result.estimate().perplexity());
+//! # anyhow::Ok(())
+//! ```
 
+mod checked;
 mod input;
 mod model;
+mod runner;
+mod score;
+mod tallies;
 
 pub use input::{TextSettings, TextSource, Tokens};
 pub use model::{Model, ModelSettings};
+pub use runner::{Cancelled, Monitor, RunReport, RunSettings, Runner};
+pub use score::Scoring;

@@ -47,6 +47,12 @@ impl Rule {
         Self { text, pattern: Regex::new(EXPERTS).expect("a valid pattern"), layers, device: "CPU".to_owned() }
     }
 
+    /// `-ncffn`: the dense feed-forward weights of the first `layers` layers.
+    pub fn cpu_ffn(layers: usize) -> Self {
+        let pattern = Regex::new(r"\.ffn_(up|down|gate)\.").expect("a valid pattern");
+        Self { text: format!("--n-cpu-ffn {layers}"), pattern, layers: Some(layers), device: "CPU".to_owned() }
+    }
+
     pub(super) fn text(&self) -> &str {
         &self.text
     }

@@ -38,7 +38,9 @@ struct State {
     verbosity: Verbosity,
     results_on_stderr: bool,
     log_file: Option<File>,
-    /// The last result did not end its line, so a log line must start a new one in case the streams are merged.
+    /// The last result did not end its line.
+    result_open: bool,
+    /// Nor has anything else since, so a log line must start a new one in case the streams are merged.
     line_open: bool,
     progress: Option<Progress>,
 }
@@ -93,7 +95,7 @@ impl Console {
             out.flush()?;
             if break_for_bar { writeln!(io::stderr()) } else { Ok(()) }
         });
-        state.line_open = open && state.bar().is_none();
+        (state.result_open, state.line_open) = (open, open && state.bar().is_none());
         written.context("cannot write the results")?;
         state.log_file.as_mut().map_or(Ok(()), |file| file.write_all(text.as_bytes())).context("cannot write the log")
     }
@@ -101,6 +103,12 @@ impl Console {
     /// Prints a result and a newline.
     pub fn line(&self, text: &str) -> Result<()> {
         self.print(&format!("{text}\n"))
+    }
+
+    /// Ends the line of the last result, if that did not.
+    pub fn end_line(&self) -> Result<()> {
+        let open = self.state().result_open;
+        if open { self.print("\n") } else { Ok(()) }
     }
 
     pub fn error(&self, message: &str) {

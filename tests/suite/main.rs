@@ -1,7 +1,13 @@
 //! All integration tests, in one target so that they are linked once.
 
+mod bad_input;
+pub mod binary;
 mod deepseek_r1;
+pub mod draft;
 mod engine;
+mod flags;
+mod mutations;
+mod output;
 mod placement;
 mod scan;
 pub mod support;
