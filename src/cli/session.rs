@@ -5,10 +5,11 @@ use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Given, Status, Usage};
 use crate::commands::{Model, Monitor, RunReport};
+use crate::engine::{Phase, Profiler};
 use crate::placement::Plan;
 use crate::report::{Console, Json, OutputFile, Verbosity, bytes, printable};
 
@@ -19,12 +20,13 @@ pub struct Session {
     interrupted: Arc<AtomicBool>,
     reports: Vec<(&'static str, OutputFile)>,
     started: Instant,
+    profiler: Option<Arc<Profiler>>,
 }
 
 impl Session {
     pub(super) fn new(command: &str, interrupted: Arc<AtomicBool>) -> Self {
         let (console, json) = (Console::default(), Json::new(command));
-        Self { console, json, interrupted, reports: vec![], started: Instant::now() }
+        Self { console, json, interrupted, reports: vec![], started: Instant::now(), profiler: None }
     }
 
     /// The file that a report flag names, which was found writable before the command started.
@@ -33,7 +35,7 @@ impl Session {
     }
 
     /// Logs which model this is, and gives the same for the JSON.
-    pub fn describe(&self, model: &Model) -> serde_json::Value {
+    pub fn describe(&self, model: &Model) -> Value {
         let (path, architecture) = (model.file.path.to_string_lossy(), &model.description.architecture);
         let name: Option<&str> = model.file.metadata.optional("general.name").unwrap_or_default();
         let (layers, size, bits) = (model.description.program.layers, model.size(), model.bits_per_weight());
@@ -45,7 +47,7 @@ impl Session {
         })
     }
 
-    /// Adds seconds to `timings` in the JSON.
+    /// Adds seconds to `timings` in the JSON, which are also the phases of `--profile`.
     pub fn add_timing(&self, name: &str, time: Duration) {
         self.json.update("timings", |timings| {
             timings[name] = (timings[name].as_f64().unwrap_or(0.0) + time.as_secs_f64()).into();
@@ -58,6 +60,7 @@ impl Session {
             (false, true) => Verbosity::Verbose,
             (false, false) => Verbosity::Normal,
         });
+        self.profiler = given.has("--profile").then(Arc::default);
         let (inputs, mut reports) = (given.inputs(), given.reports());
         // The JSON comes first, so that it can tell of the others' errors.
         reports.sort_by_key(|(flag, _)| *flag != "--json");
@@ -84,12 +87,25 @@ impl Session {
         Ok(())
     }
 
+    fn report_profile(&self, profiler: &Profiler) {
+        let mut phases = vec![];
+        self.json.update("timings", |timings| {
+            let phase =
+                |(name, seconds): (&String, &Value)| Some(Phase { name: name.clone(), seconds: seconds.as_f64()? });
+            phases.extend(timings.as_object().into_iter().flatten().filter_map(phase));
+        });
+        let profile = profiler.profile(phases);
+        self.console.note(&profile.to_string());
+        self.json.set("profile", profile);
+    }
+
     pub(super) fn finish(self, outcome: Result<()>) -> Status {
         self.console.end_progress();
         let outcome = outcome.and(self.console.end_line());
         let status = outcome.as_ref().map_or_else(Status::of, |()| Status::Ok);
         self.json.set("status", status);
         self.add_timing("total", self.started.elapsed());
+        self.profiler.iter().filter(|_| status != Status::Usage).for_each(|profiler| self.report_profile(profiler));
         if let Err(error) = outcome {
             let message = format!("{error:#}");
             self.console.error(&message);
@@ -109,6 +125,10 @@ impl Session {
 impl Monitor for Session {
     fn cancel_flag(&self) -> Option<&AtomicBool> {
         Some(&self.interrupted)
+    }
+
+    fn profiler(&self) -> Option<&Arc<Profiler>> {
+        self.profiler.as_ref()
     }
 
     fn planned(&self, plan: &Plan) {

@@ -2,13 +2,14 @@
 //!
 //! A run that returns without an error has been through all its samples, and nothing was found wrong with it.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, bail};
 
 use super::Model;
 use super::checked::Checked;
-use crate::engine::{self, End, Hardware, Machine, Observer, Usage};
+use crate::engine::{self, End, Hardware, Machine, Observer, Profiler, Usage};
 use crate::placement::{self, CPU, Plan, SplitMode};
 use crate::program::{Program, Sample};
 
@@ -23,6 +24,11 @@ pub struct RunSettings {
 pub trait Monitor: Sync {
     /// Setting this flag ends the job within a batch, with the error [`Cancelled`].
     fn cancel_flag(&self) -> Option<&AtomicBool> {
+        None
+    }
+
+    /// What times every operation of the job, if anything is to.
+    fn profiler(&self) -> Option<&Arc<Profiler>> {
         None
     }
 
@@ -60,7 +66,11 @@ pub struct Runner<'a> {
 impl<'a> Runner<'a> {
     /// Finds the devices. Each is opened when it is first used.
     pub fn new(settings: &'a RunSettings, monitor: &'a dyn Monitor) -> Result<Self> {
-        Ok(Self { machine: Machine::discover(&settings.hardware)?, settings, monitor, skipped: 0 })
+        let mut machine = Machine::discover(&settings.hardware)?;
+        if let Some(profiler) = monitor.profiler() {
+            machine.tap(profiler.clone());
+        }
+        Ok(Self { machine, settings, monitor, skipped: 0 })
     }
 
     /// Finds and opens the devices, which takes a GPU about half a second, while this thread does `work`.
@@ -107,6 +117,7 @@ impl<'a> Runner<'a> {
         let options = engine::Options { cancel: self.monitor.cancel_flag(), ..Default::default() };
         let outcome = engine::run(&self.machine, plan, &checked, &options)?;
         self.monitor.ran(&RunReport { usage: outcome.usage })?;
+        self.monitor.profiler().map_or(Ok(()), |profiler| profiler.measure_peak(&self.machine, plan))?;
         match (outcome.end, outcome.bad.first()) {
             (End::Cancelled, _) => Err(Cancelled.into()),
             (_, Some(bad)) => bail!("a value is not finite in chunk {}", self.skipped + bad.sample + 1),

@@ -30,7 +30,7 @@ use serde::Serialize;
 
 pub use machine::{Hardware, Machine, Opener, VirtualDevices};
 pub use observer::{Exchange, Observer, Progress};
-pub use profile::{Profile, Profiler, Work};
+pub use profile::{Phase, Profile, Profiler, Work};
 pub use tap::{Tap, Tapped};
 pub use watch::{NonFinite, Peak};
 

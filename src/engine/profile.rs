@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 use std::time::Instant;
 
 use anyhow::Result;
@@ -61,6 +61,8 @@ pub struct Line {
 #[derive(Default)]
 pub struct Profiler {
     lines: Mutex<HashMap<String, Line>>,
+    /// With the seconds that measuring it took.
+    peak: OnceLock<(Yardstick, f64)>,
 }
 
 const UPLOAD: &str = "upload";
@@ -83,19 +85,30 @@ impl Profiler {
         self.time(name, work, || call().and_then(|()| on.backend.fence()?()))
     }
 
-    /// All runs so far. `phases` are the caller's own, in seconds. This takes a moment to measure the machine.
-    pub fn profile(&self, machine: &Machine, plan: &Plan, phases: &[(&str, f64)]) -> Result<Profile> {
+    /// Call it after a run. The first call takes a moment to measure the machine.
+    pub fn measure_peak(&self, machine: &Machine, plan: &Plan) -> Result<()> {
+        if self.peak.get().is_some() {
+            return Ok(());
+        }
+        let (start, is_gpu) = (Instant::now(), |device: &usize| machine.capacities()[*device].gpu);
+        let peak = match plan.devices().find(is_gpu) {
+            Some(gpu) => {
+                let rate = |line: &Line| line.work.operations / line.seconds;
+                let fastest = lock(&self.lines).values().map(rate).fold(0.0, f64::max);
+                Yardstick::of_gpu(&*machine.device(gpu)?, fastest)?
+            }
+            None => Yardstick::of_cpu(machine.threads),
+        };
+        self.peak.get_or_init(|| (peak, start.elapsed().as_secs_f64()));
+        Ok(())
+    }
+
+    /// All runs so far. `phases` are the caller's own.
+    pub fn profile(&self, mut phases: Vec<Phase>) -> Profile {
         let mut operations: Vec<_> = lock(&self.lines).values().cloned().collect();
         operations.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
-        let first = plan.devices().max_by_key(|&device| machine.capacities()[device].gpu).expect("a plan has a device");
-        let phases = phases.iter().map(|&(name, seconds)| Phase { name: name.to_owned(), seconds }).collect();
-        let peak = if machine.capacities()[first].gpu {
-            let fastest = operations.iter().map(|line| line.work.operations / line.seconds).fold(0.0, f64::max);
-            Yardstick::of_gpu(&*machine.device(first)?, fastest)?
-        } else {
-            Yardstick::of_cpu(machine.threads)
-        };
-        Ok(Profile { phases, operations, peak })
+        phases.extend(self.peak.get().map(|&(_, seconds)| Phase { name: "of it, measuring the peak".into(), seconds }));
+        Profile { phases, operations, peak: self.peak.get().map(|&(peak, _)| peak) }
     }
 }
 
@@ -133,25 +146,28 @@ pub struct Profile {
     pub phases: Vec<Phase>,
     /// The slowest first.
     pub operations: Vec<Line>,
-    pub peak: Yardstick,
+    /// None if the engine has not run.
+    pub peak: Option<Yardstick>,
 }
 
 impl fmt::Display for Profile {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{:<29} {:>11}", "phase", "time")?;
         for Phase { name, seconds } in &self.phases {
-            writeln!(out, "{name:<29} {seconds:>9.3} s")?;
+            write!(out, "\n{name:<29} {seconds:>9.3} s")?;
         }
+        let Some(Yardstick { operations_per_second, bytes_per_second, method }) = self.peak else { return Ok(()) };
         let total: f64 = self.operations.iter().filter(|line| line.name != UPLOAD).map(|line| line.seconds).sum();
         writeln!(
             out,
-            "{:<22} {:>6} {:>11} {:>6} {:>16} {:>8}",
+            "\n{:<22} {:>6} {:>11} {:>6} {:>16} {:>8}",
             "operation", "calls", "time", "share", "rate", "of peak"
         )?;
         for Line { name, calls, seconds, work } in &self.operations {
             let (rate, unit, peak) = if work.operations > 0.0 {
-                (work.operations / seconds, "GFLOP/s", self.peak.operations_per_second)
+                (work.operations / seconds, "GFLOP/s", operations_per_second)
             } else {
-                (work.bytes / seconds, "GB/s", self.peak.bytes_per_second)
+                (work.bytes / seconds, "GB/s", bytes_per_second)
             };
             let (share, giga, of_peak) = (100.0 * seconds / total, rate / 1e9, 100.0 * rate / peak);
             write!(out, "{name:<22} {calls:>6} {seconds:>9.3} s ")?;
@@ -162,7 +178,6 @@ impl fmt::Display for Profile {
             }
         }
         writeln!(out, "{:<29} {total:>9.3} s", "all operations")?;
-        let Yardstick { operations_per_second, bytes_per_second, method } = self.peak;
         write!(
             out,
             "peak: {:.0} GFLOP/s and {:.1} GB/s ({method})",

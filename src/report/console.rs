@@ -111,6 +111,11 @@ impl Console {
         if open { self.print("\n") } else { Ok(()) }
     }
 
+    /// Logs what the user has asked to see, however quiet the log is.
+    pub fn note(&self, text: &str) {
+        self.state().log(&format!("{text}\n"));
+    }
+
     pub fn error(&self, message: &str) {
         self.state().log(&format!("error: {message}\n"));
     }

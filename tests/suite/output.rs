@@ -61,6 +61,19 @@ fn the_log_can_be_silenced_or_copied() {
 }
 
 #[test]
+fn a_profile_accounts_for_the_run_and_changes_no_bit() {
+    let folder = Folder::with(MODEL);
+    let run = folder.score("--profile --log-disable").ends(0).says("decode Q8_0").says("GFLOP/s");
+    let profile = &run.json["profile"];
+    let seconds = |line: &serde_json::Value| line["seconds"].as_f64().unwrap();
+    let phase = profile["phases"].as_array().unwrap().iter().find(|phase| phase["name"] == "run").unwrap();
+    let operations: f64 = profile["operations"].as_array().unwrap().iter().map(seconds).sum();
+    assert!(operations > 0.0 && operations <= seconds(phase), "{profile}");
+    assert!(profile["peak"]["operations_per_second"].as_f64().unwrap() > 0.0);
+    assert_eq!(run.losses(), folder.score("").losses());
+}
+
+#[test]
 fn an_input_is_never_overwritten() {
     let folder = Folder::with(MODEL);
     Draft::of(MODEL).save_shards(&folder.path("part"), 2);
