@@ -151,7 +151,7 @@ impl Loader {
 
     /// The life of the `thread`th thread.
     pub fn serve(&self, run: &Run, thread: usize) -> Result<()> {
-        let mut staging: Staging = Box::new(Vec::new());
+        let mut staging: Staging = Box::<Vec<u8>>::default();
         let mut pinned = false;
         while let Some((job, piece, show)) = run.halt.check().and_then(|()| self.next(run))? {
             let Job { tensor, targets, .. } = &*job;

@@ -22,7 +22,6 @@ macro_rules! call {
         }
     };
 }
-pub(super) use call;
 
 /// A pointer that one of NVIDIA's libraries gave out.
 #[derive(Clone, Copy)]
