@@ -7,6 +7,7 @@
 //! rows of different samples, and none lets a row's result depend on which other samples share its batch.
 
 mod batch;
+mod edit;
 mod op;
 mod weights;
 
