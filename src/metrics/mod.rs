@@ -1,3 +1,4 @@
 //! What is measured: how a text becomes samples, and how their losses become a score.
 
+pub mod budget;
 pub mod perplexity;
