@@ -82,7 +82,7 @@ impl Homes {
         for (step, layer) in program.steps.iter().zip(step_layers(program)) {
             let own = self.layer_runner(layer);
             runners.push(match &step.op {
-                Op::Product(_) | Op::Score(_) => self.runner(&step.op.matrices()[0].tensor, layer),
+                Op::Product(_) | Op::Score(_) | Op::Contrast(_) => self.runner(&step.op.matrices()[0].tensor, layer),
                 Op::Norm(norm) => {
                     let weight = norm.rms.weight.and_then(|id| program.constants[id.0].tensor());
                     weight.map_or(own, |tensor| self.runner(tensor, layer))

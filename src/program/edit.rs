@@ -14,6 +14,10 @@ impl Op {
             Self::Select { input, output }
             | Self::Route(Route { logits: input, output, .. })
             | Self::Score(Score { input, output, .. }) => (vec![input, output], [None, None]),
+            Self::Contrast(op) => {
+                let Contrast { tested, base, output } = &mut **op;
+                (vec![&mut tested.input, &mut tested.output, &mut base.input, &mut base.output, output], [None, None])
+            }
             Self::Norm(op) => (vec![&mut op.input, &mut op.output], [op.gate.as_mut(), op.wide_copy.as_mut()]),
             Self::Product(op) => {
                 (vec![&mut op.input, &mut op.output], [op.routing.as_mut().map(|routing| &mut routing.routes), None])
@@ -35,6 +39,7 @@ impl Op {
                 [&mut op.matrix].into_iter().chain(op.gate.as_mut().map(|gate| &mut gate.matrix)).collect()
             }
             Self::Score(Score { matrix, .. }) | Self::Embed(Embed { table: matrix, .. }) => vec![matrix],
+            Self::Contrast(op) => vec![&mut op.tested.matrix, &mut op.base.matrix],
             _ => vec![],
         }
     }
@@ -51,6 +56,7 @@ impl Op {
             Self::DeltaNet(op) => vec![Some(&mut op.rate), Some(&mut op.bias)],
             Self::Route(op) => vec![op.selection_bias.as_mut()],
             Self::Score(op) => vec![op.bias.as_mut()],
+            Self::Contrast(op) => vec![op.tested.bias.as_mut(), op.base.bias.as_mut()],
             _ => vec![],
         };
         list.into_iter().flatten().collect()

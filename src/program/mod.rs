@@ -7,11 +7,13 @@
 //! rows of different samples, and none lets a row's result depend on which other samples share its batch.
 
 mod batch;
+mod contrast;
 mod edit;
 mod op;
 mod weights;
 
 pub use batch::{Batch, Sample, Scored, Sequence};
+pub use contrast::{Contrast, Gap};
 pub use op::*;
 pub use weights::{Constant, ConstantId, Matrix, RopeTable, RowRuns};
 

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{ConstantId, Matrix, Value};
+use super::{ConstantId, Contrast, Matrix, Value};
 
 #[derive(Clone, Debug)]
 pub enum Op {
@@ -25,6 +25,7 @@ pub enum Op {
     DeltaNet(DeltaNet),
     Route(Route),
     Score(Score),
+    Contrast(Box<Contrast>),
     /// Hands a value to the host. The engine does this itself; no back end sees it.
     Emit(Value),
     /// Takes a value from the host, likewise.
@@ -303,6 +304,7 @@ impl Op {
             Self::DeltaNet(op) => &[Some(op.mixed), Some(op.beta), Some(op.alpha)],
             Self::Route(op) => &[Some(op.logits)],
             Self::Score(op) => &[Some(op.input)],
+            Self::Contrast(op) => &[Some(op.tested.input), Some(op.base.input)],
         };
         list.iter().flatten().copied().collect()
     }
@@ -311,6 +313,7 @@ impl Op {
     pub fn writes(&self) -> Vec<Value> {
         match self {
             Self::Emit(_) => vec![],
+            Self::Contrast(op) => vec![op.tested.output, op.base.output, op.output],
             Self::Norm(op) => [op.output].into_iter().chain(op.wide_copy).collect(),
             Self::Embed(Embed { output, .. })
             | Self::Select { output, .. }
@@ -327,11 +330,12 @@ impl Op {
         }
     }
 
-    /// The matrices that a device decodes for it: the main one, then a gate's.
+    /// The matrices that a device decodes for it: the main one, then a gate's or a base's.
     pub fn matrices(&self) -> Vec<&Matrix> {
         match self {
             Self::Product(op) => [&op.matrix].into_iter().chain(op.gate.as_ref().map(|gate| &gate.matrix)).collect(),
             Self::Score(op) => vec![&op.matrix],
+            Self::Contrast(op) => vec![&op.tested.matrix, &op.base.matrix],
             _ => vec![],
         }
     }
@@ -346,6 +350,7 @@ impl Op {
             Self::DeltaNet(op) => &[Some(op.rate), Some(op.bias)],
             Self::Route(op) => &[op.selection_bias],
             Self::Score(op) => &[op.bias],
+            Self::Contrast(op) => &[op.tested.bias, op.base.bias],
             _ => &[],
         };
         list.iter().flatten().copied().collect()
@@ -355,7 +360,7 @@ impl Op {
     pub fn slabs(&self) -> Option<(usize, usize)> {
         match self {
             Self::Product(op) if op.routing.is_some() => Some((op.matrix.experts, 1)),
-            Self::Score(op) => Some((op.matrix.outputs(), VOCABULARY_STEP)),
+            Self::Score(_) | Self::Contrast(_) => Some((self.matrices()[0].outputs(), VOCABULARY_STEP)),
             _ => None,
         }
     }
@@ -365,7 +370,7 @@ impl Op {
         let mut part = Part { matrix: matrix.clone(), experts: 0..matrix.experts, outputs: 0..matrix.outputs() };
         match self {
             Self::Product(op) if op.routing.is_some() => part.experts = slab.clone(),
-            Self::Score(_) => part.outputs = slab.clone(),
+            Self::Score(_) | Self::Contrast(_) => part.outputs = slab.clone(),
             _ => {}
         }
         part

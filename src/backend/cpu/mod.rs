@@ -5,6 +5,7 @@
 mod attention;
 mod cache;
 mod context;
+mod contrast;
 mod delta_net;
 mod kernel;
 mod memory;
@@ -87,6 +88,9 @@ impl Sizes for Arithmetic {
     }
 
     fn scratch_bytes(&self, _: &Program, op: &Op, rows: usize, slab: usize) -> usize {
+        if let Op::Contrast(op) = op {
+            return 4 * contrast::scratch_words(*self, op, rows, slab);
+        }
         let Some(matrix) = op.matrices().into_iter().next() else { return 0 };
         let chosen = if let Op::Product(op) = op { op.routing.map_or(1, |routing| routing.chosen) } else { 1 };
         4 * tiling::scratch_words(
@@ -172,6 +176,7 @@ impl Backend for Cpu {
             Op::DeltaNet(op) => delta_net::delta_net(&context, op),
             Op::Route(op) => route::route(&context, op),
             Op::Score(op) => product::score(&context, op),
+            Op::Contrast(op) => contrast::contrast(&context, op),
             Op::Emit(_) | Op::Feed(_) => bail!("the engine moves values to and from the host"),
         })?;
         context.report()

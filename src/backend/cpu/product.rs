@@ -8,18 +8,19 @@ use super::context::Context;
 use super::memory::{self, Scattered};
 use super::tiling::{Order, Run, Slot, Tiling};
 use super::vector;
+use super::weights::Weights;
 use crate::backend::Site;
 use crate::program::{Product, Score, Tally};
 
-fn all_rows(count: usize) -> Vec<Slot> {
-    (0..count).map(|row| Slot { row, choice: 0 }).collect()
+fn slots_of(rows: Range<usize>) -> Vec<Slot> {
+    rows.map(|row| Slot { row, choice: 0 }).collect()
 }
 
 pub fn product(context: &Context, op: &Product) -> Result<()> {
     let (call, input, weights) = (context.call, context.read(op.input)?, context.weights()?);
     let routes = context.read_optional(op.routing.map(|routing| routing.routes))?;
     let (rows, depth, outputs) = (call.rows(op.output), op.matrix.inputs(), op.matrix.outputs());
-    let (mut first_expert, mut by_expert) = (0, vec![all_rows(if routes.is_none() { rows } else { 0 })]);
+    let (mut first_expert, mut by_expert) = (0, vec![slots_of(0..if routes.is_none() { rows } else { 0 })]);
     if let Some(routes) = &routes {
         (first_expert, by_expert) = (call.slab.start, vec![Vec::new(); call.slab.len()]);
         for row in 0..rows {
@@ -70,10 +71,24 @@ pub fn product(context: &Context, op: &Product) -> Result<()> {
 }
 
 pub fn score(context: &Context, op: &Score) -> Result<()> {
-    let (call, input, weights) = (context.call, context.read(op.input)?, context.weights()?);
+    let (rows, mut scratch) = (0..context.call.rows(op.input), memory::write(context.call.scratch)?);
+    score_rows(context, op, &context.weights()?, rows, &mut scratch, |_, _, _| {})
+}
+
+/// Scores some rows. `see` gets each row's logits, in the order of the slab's columns and on one thread.
+pub fn score_rows(
+    context: &Context,
+    op: &Score,
+    weights: &[Weights],
+    rows: Range<usize>,
+    scratch: &mut [f32],
+    see: impl Fn(usize, Range<usize>, &[f32]) + Sync,
+) -> Result<()> {
+    let (call, input) = (context.call, context.read(op.input)?);
     let (bias, mut output) = (context.optional_constant(op.bias)?, context.write(op.output)?);
     if call.slab.start == 0 {
-        bytemuck::cast_slice_mut(&mut output).fill(Tally { max: f32::MIN, sum: 0.0, target: 0.0, top: 0.0 });
+        let empty = Tally { max: f32::MIN, sum: 0.0, target: 0.0, top: 0.0 };
+        bytemuck::cast_slice_mut(&mut output)[rows.clone()].fill(empty);
     }
     let output = Scattered::new(&mut output);
     let finish = |Slot { row, .. }: Slot, columns: Range<usize>, [logits, _]: [&mut [f32]; 2]| {
@@ -85,6 +100,7 @@ pub fn score(context: &Context, op: &Score) -> Result<()> {
         if let Some(cap) = op.cap {
             vector::soft_cap(logits, cap);
         }
+        see(row, columns, logits);
         // SAFETY: one thread has all the columns of a row.
         let tally: &mut Tally =
             &mut bytemuck::cast_slice_mut(unsafe { output.piece(row * Tally::WIDTH, Tally::WIDTH) })[0];
@@ -98,8 +114,8 @@ pub fn score(context: &Context, op: &Score) -> Result<()> {
         }
         tally.sum += vector::exponentiate(logits, tally.max, 1.0);
     };
-    let (slots, input) = (all_rows(call.rows(op.input)), |slot: Slot| input.row(slot.row));
+    let (slots, input) = (slots_of(rows), |slot: Slot| input.row(slot.row));
     let runs = [Run { expert: 0, slots: &slots }].into_iter();
-    Tiling { weights: &weights, order: Order::Columns, input, finish }.run(runs, &mut memory::write(call.scratch)?);
+    Tiling { weights, order: Order::Columns, input, finish }.run(runs, scratch);
     Ok(())
 }
