@@ -1,5 +1,6 @@
 //! All integration tests, in one target so that they are linked once.
 
+mod accuracy;
 mod bad_input;
 pub mod binary;
 mod deepseek_r1;

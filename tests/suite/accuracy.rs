@@ -1,0 +1,90 @@
+//! Perplexities and single losses against references that share no code with the engine.
+
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::binary::{Folder, Run};
+use crate::support::{model, outside};
+
+fn numbers(list: &Value) -> Vec<f64> {
+    list.as_array().unwrap().iter().map(|number| number.as_f64().unwrap()).collect()
+}
+
+#[track_caller]
+fn assert_near(found: f64, expected: f64, tolerance: f64, what: &str) {
+    assert!((found / expected - 1.0).abs() <= tolerance, "{what}: {found} is not within {tolerance} of {expected}");
+}
+
+/// Scores with `--per-token`, and gives each token's loss too.
+fn score(folder: &Folder, model: &Path, text: &Path, flags: &str) -> (Run, Vec<f64>) {
+    let run = folder.run(&format!("-m {model:?} -f {text:?} {flags} --per-token losses.csv")).ends(0);
+    let table = String::from_utf8(folder.read("losses.csv")).unwrap();
+    (run, table.lines().filter_map(|line| line.rsplit(',').next()?.parse().ok()).collect())
+}
+
+/// Rounding may flip a near-tied expert, so one token in a hundred is let off.
+#[track_caller]
+fn assert_losses(found: &[f64], expected: &[f64], what: &str) {
+    let near = found.iter().zip(expected).filter(|(found, expected)| (*found - *expected).abs() <= 1e-3).count();
+    assert!(100 * near >= 99 * expected.len(), "{what}: {near} of {} losses are within 1e-3", expected.len());
+}
+
+#[test]
+fn trained_models_match_float64() {
+    let Some(wiki) = outside("GPERPLEXITY_WIKI") else { return };
+    let exact: Value = serde_json::from_str(include_str!("../data/exact.json")).unwrap();
+    let folder = Folder::with("tiny-qwen2-Q8_0.gguf");
+    for (name, exact) in exact.as_object().unwrap() {
+        let (run, losses) = score(&folder, &model(name), &wiki, "--chunks 16 --precision f32");
+        let (chunks, running) = (run.json["chunks"].as_array().unwrap(), numbers(&exact["running"]));
+        assert_eq!(chunks.len(), running.len());
+        for (chunk, expected) in chunks.iter().zip(running) {
+            assert_near(chunk["ppl"].as_f64().unwrap(), expected, 1e-4, name);
+        }
+        assert_losses(&losses, &numbers(&exact["nll_chunk1"]), name);
+        let default = score(&folder, &model(name), &wiki, "--chunks 16").0;
+        assert_near(default.ppl(), exact["ppl"].as_f64().unwrap(), 3e-3, name);
+    }
+}
+
+#[test]
+fn odd_shapes_and_optional_tensors_match_float64() {
+    let Some(python) = outside("GPERPLEXITY_PYTHON") else { return };
+    let (folder, text) = (Folder::with("tiny-qwen2-Q8_0.gguf"), model("sample.txt"));
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/reference/shapes.py");
+    let written = folder.script(&format!("mkdir shapes && {python:?} -B {script:?} shapes {text:?}; ls shapes/*.gguf"));
+    assert_eq!(written.stdout.lines().count(), 8, "{}", written.stderr);
+    for name in written.stdout.lines() {
+        let exact: Value = serde_json::from_slice(&folder.read(&name.replace(".gguf", ".json"))).unwrap();
+        let (flags, expected) = (format!("-c {} --chunks 2", exact["context"]), numbers(&exact["losses"]));
+        let losses = score(&folder, name.as_ref(), &text, &format!("{flags} --precision f32")).1;
+        assert_eq!(losses.len(), expected.len());
+        assert_losses(&losses, &expected, name);
+        let perplexity = (expected.iter().sum::<f64>() / expected.len() as f64).exp();
+        assert_near(score(&folder, name.as_ref(), &text, &flags).0.ppl(), perplexity, 3e-3, name);
+    }
+}
+
+#[test]
+fn smollm2_matches_llama_cpp() {
+    let [Some(wiki), Some(models), Some(peer)] =
+        ["GPERPLEXITY_WIKI", "GPERPLEXITY_SMOLLM2", "GPERPLEXITY_LLAMA_CPP"].map(outside)
+    else {
+        return;
+    };
+    let folder = Folder::with("tiny-qwen2-Q8_0.gguf");
+    for kind in ["BF16", "Q8_0", "Q4_K_M"] {
+        let path = models.join(format!("smollm2-{kind}.gguf"));
+        let mut command = Command::new(peer.join("llama-perplexity"));
+        command.arg("-m").arg(&path).arg("-f").arg(&wiki).args("--chunks 2 -ctk f32 -ctv f32 -fa off".split(' '));
+        let output = command.output().unwrap();
+        let log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        let expected = log.split_once("Final estimate: PPL = ").expect(&log).1.split(' ').next().unwrap();
+        for (precision, tolerance) in [("f32", 2e-4), ("auto", 2e-3)] {
+            let run = score(&folder, &path, &wiki, &format!("--chunks 2 --precision {precision}")).0;
+            assert_near(run.ppl(), expected.parse().unwrap(), tolerance, &format!("{kind} at {precision}"));
+        }
+    }
+}
