@@ -3,6 +3,7 @@
 //! A command is one file here, with a [`Subcommand`], and one line in [`COMMANDS`]. It turns raw flags into validated
 //! settings, calls [`crate::commands`], and reports through its [`Session`].
 
+mod completions;
 pub mod flag;
 mod given;
 mod perplexity;
@@ -27,6 +28,7 @@ pub use status::{Status, Usage};
 pub static COMMANDS: &[&Subcommand] = &[
     &perplexity::COMMAND,
     // One command a line.
+    &completions::COMMAND,
 ];
 
 pub struct Subcommand {

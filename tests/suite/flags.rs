@@ -208,3 +208,18 @@ fn flags_that_change_the_measurement_do_so_as_in_llama_cpp() {
         assert!(close, "{flags}: {ours:?} {theirs:?}");
     }
 }
+
+#[test]
+fn bash_completes_commands_and_flags() {
+    let folder = Folder::with(MODEL);
+    let offers = |words: &str| {
+        let typing = format!("COMP_WORDS=({words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))");
+        let call = r#"_gperplexity gperplexity "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"; echo "${COMPREPLY[@]}""#;
+        folder.script(&format!("source <(gperplexity completions bash); {typing}; {call}")).ends(0).stdout
+    };
+    assert_eq!(offers("gperplexity --hella"), "--hellaswag --hellaswag-tasks\n");
+    assert_eq!(offers("gperplexity complet"), "completions\n");
+    assert_eq!(offers("gperplexity completions --ver"), "--verbose --version\n");
+    folder.script("gperplexity completions zsh").ends(0).prints("#compdef gperplexity");
+    folder.script("gperplexity completions cmd").ends(2).says("bash");
+}
