@@ -11,6 +11,7 @@ mod session;
 pub mod settings;
 mod status;
 pub mod table;
+mod tasks;
 
 use std::ffi::OsString;
 use std::panic::{AssertUnwindSafe, catch_unwind};

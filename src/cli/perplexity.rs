@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 use serde_json::json;
 
-use super::{Given, Session, Subcommand, Usage, settings, table};
+use super::{Given, Session, Subcommand, settings, table};
 use crate::commands::{Model, RunSettings, Runner, Scoring, TextSettings};
 use crate::engine::Machine;
 use crate::metrics::perplexity::{Chunking, Perplexity};
@@ -34,8 +34,8 @@ fn run(given: &Given, session: &Session) -> Result<()> {
     if given.has("--list-devices") {
         return session.console.line(&Machine::discover(&run.hardware)?.to_string());
     }
-    if let Some(task) = ["--hellaswag", "--winogrande", "--multiple-choice"].into_iter().find(|task| given.has(task)) {
-        return Err(Usage(format!("{task} is not supported by this version")).into());
+    if let Some(tasks) = super::tasks::settings(given)? {
+        return super::tasks::run(given, session, &tasks);
     }
     let layout = if given.get("--ppl-output-type")?.unwrap_or(0) == 0 { Layout::List } else { Layout::Columns };
     let path = settings::model_path(given)?;

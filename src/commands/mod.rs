@@ -19,8 +19,10 @@ mod model;
 mod runner;
 mod score;
 mod tallies;
+mod tasks;
 
 pub use input::{TextSettings, TextSource, Tokens};
 pub use model::{Model, ModelSettings};
 pub use runner::{Cancelled, Monitor, RunReport, RunSettings, Runner};
 pub use score::Scoring;
+pub use tasks::{Exam, TaskScoring, TaskSettings};

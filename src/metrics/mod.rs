@@ -2,3 +2,4 @@
 
 pub mod budget;
 pub mod perplexity;
+pub mod tasks;

@@ -6,6 +6,7 @@ mod console;
 mod json;
 mod output;
 pub mod perplexity;
+pub mod tasks;
 mod text;
 
 pub use crate::placement::bytes;

@@ -36,6 +36,13 @@ impl Draft {
         (layout.kind, *bytes) = (WeightType::by_id(0).unwrap(), bytemuck::cast_slice(&values).to_vec());
     }
 
+    /// With every tensor in F32, on which llama.cpp's arithmetic is exact.
+    pub fn expanded(name: &str) -> Self {
+        let mut draft = Self::of(name);
+        draft.original.clone().tensors().iter().for_each(|tensor| draft.change_values(&tensor.name, |_| {}));
+        draft
+    }
+
     pub fn save(&self, path: &Path) {
         write(path, &self.metadata, &self.tensors);
     }

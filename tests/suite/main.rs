@@ -12,5 +12,6 @@ mod output;
 mod placement;
 mod scan;
 pub mod support;
+mod tasks;
 mod tokenizer;
 mod weight_types;
