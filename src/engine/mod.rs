@@ -29,11 +29,12 @@ use anyhow::Result;
 use serde::Serialize;
 
 pub use machine::{Hardware, Machine, Opener, VirtualDevices};
-pub use observer::{Exchange, Observer, Progress};
+pub use observer::{Exchange, Observer, Passed, Progress};
 pub use profile::{Phase, Profile, Profiler, Work};
 pub use tap::{Tap, Tapped};
 pub use watch::{NonFinite, Peak};
 
+use crate::backend::Place;
 use crate::gguf::Tensor;
 use crate::placement::{Plan, Wave, bytes};
 use halt::{Halt, lock};
@@ -112,6 +113,8 @@ struct Run<'a> {
     shown: Shown,
     bytes_read: AtomicUsize,
     bad: Mutex<watch::BadSamples>,
+    /// The largest of all devices' words, for each place.
+    peaks: Mutex<Vec<u64>>,
     stage_shares: Vec<f64>,
     fraction: Mutex<f64>,
 }
@@ -132,21 +135,22 @@ pub fn run(machine: &Machine, plan: &Plan, observer: &dyn Observer, options: &Op
         shown: if observer.wants_weights() { Shown::nothing_of(&plan.tensors) } else { Shown::default() },
         bytes_read: AtomicUsize::new(0),
         bad: Mutex::default(),
+        peaks: Mutex::new(vec![0; Place::count(&plan.program)]),
         stage_shares: plan.stage_shares(),
         fraction: Mutex::new(0.0),
     };
     let reports = run.work();
     let (seconds, end) = (start.elapsed().as_secs_f64(), run.halt.end()?);
-    let usage = |Report { device, busy, .. }: &Report| DeviceUsage {
+    let usage = |Report { device, busy }: &Report| DeviceUsage {
         name: device.name.clone(),
         busy_share: busy.as_secs_f64() / seconds,
         peak_bytes: device.peak_bytes(),
     };
     let usage =
         Usage { seconds, bytes_read: run.bytes_read.into_inner(), devices: reports.iter().map(usage).collect() };
-    let peaks: Vec<_> = reports.into_iter().map(|report| report.peaks).collect();
+    let peaks = watch::peaks(plan, &lock(&run.peaks));
     let bad = lock(&run.bad).values().copied().collect();
-    Ok(Outcome { end, bad, peaks: watch::peaks(plan, &peaks), usage })
+    Ok(Outcome { end, bad, peaks, usage })
 }
 
 impl Run<'_> {

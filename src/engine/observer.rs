@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
-use super::NonFinite;
+use super::{NonFinite, Peak};
 use crate::gguf::Tensor;
 use crate::program::Value;
 
@@ -26,14 +26,32 @@ pub struct Progress {
     pub layer: Option<usize>,
 }
 
+/// A wave that has been through the steps before `step`, with every value finite.
+pub struct Passed<'a> {
+    pub samples: Range<usize>,
+    pub step: usize,
+    /// Gives those of the run so far, which include this wave's.
+    pub peaks: &'a dyn Fn() -> Vec<Peak>,
+}
+
 /// The run's threads call these, several at a time. Waves may finish in any order. An error ends the run with that error.
 pub trait Observer: Sync {
     /// The value's rows for these samples, one sample after another.
     fn emit(&self, from: &Exchange, values: &[f32]) -> Result<()>;
 
+    /// Whether to read these rows from the device and call [`Self::emit`].
+    fn wants(&self, _from: &Exchange) -> bool {
+        true
+    }
+
     /// Fills in the same for a `Feed` step.
     fn feed(&self, _to: &Exchange, _values: &mut [f32]) -> Result<()> {
         bail!("the program takes values from the host, but nothing supplies them")
+    }
+
+    /// Called at least at the end of each layer, and of the program.
+    fn passed(&self, _wave: &Passed) -> Result<()> {
+        Ok(())
     }
 
     /// These samples have been through the whole program, and what they emitted can be trusted, but for those in `bad`.

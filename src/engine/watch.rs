@@ -47,10 +47,10 @@ pub(super) fn note_bad_rows(bad: &mut BadSamples, plan: &Plan, samples: &Range<u
     }
 }
 
-/// Merges the `peaks` of all devices. A place that saw only zeros, or nothing, is left out.
-pub(super) fn peaks(plan: &Plan, devices: &[Vec<u64>]) -> Vec<Peak> {
+/// What the words of a `peaks` buffer say. A place that saw only zeros, or nothing, is left out.
+pub(super) fn peaks(plan: &Plan, words: &[u64]) -> Vec<Peak> {
     let peak = |place: usize| {
-        let word = devices.iter().map(|words| words[place]).max().filter(|word| word >> 32 != 0)?;
+        let word = Some(words[place]).filter(|word| word >> 32 != 0)?;
         let (sample, row) = plan.samples.locate(!(word as u32) as usize);
         Some(Peak { place: Place(place as u32), magnitude: f32::from_bits((word >> 32) as u32), sample, row })
     };

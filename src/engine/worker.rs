@@ -13,7 +13,7 @@ use super::batches::{self, MicroBatch};
 use super::halt::{Halted, lock};
 use super::schedule::{Flight, Slot};
 use super::supply::Supply;
-use super::{End, Exchange, Run, watch};
+use super::{End, Exchange, Passed, Run, watch};
 use crate::backend::{Buffer, Call, Device, Sizes, Watch};
 use crate::placement::StageLayout;
 use crate::program::{ConstantId, Op, Value};
@@ -37,7 +37,6 @@ pub(super) struct Worker<'a> {
 pub(super) struct Report {
     pub device: Arc<Device>,
     pub busy: Duration,
-    pub peaks: Vec<u64>,
 }
 
 impl<'a> Worker<'a> {
@@ -69,8 +68,8 @@ impl<'a> Worker<'a> {
             Err(error) if !error.is::<Halted>() => return Err(error),
             _ => {}
         }
-        let peaks = watch::read_words(&self.device, &self.peaks)?;
-        Ok(Report { device: self.device, busy: self.working.saturating_sub(self.supply.starved), peaks })
+        self.share_peaks()?;
+        Ok(Report { device: self.device, busy: self.working.saturating_sub(self.supply.starved) })
     }
 
     fn legs(&mut self) -> Result<()> {
@@ -105,7 +104,7 @@ impl<'a> Worker<'a> {
         let stages: Vec<_> = leg.stages.clone().collect();
         let result = stages.chunk_by(|&a, &b| layer(a) == layer(b)).try_for_each(|stages| {
             stages.iter().try_for_each(|&stage| self.stage(stage, &flight.slots[&here]))?;
-            self.look(flight)?;
+            self.look(flight, plan.route.stages[stages[stages.len() - 1]].steps.end)?;
             run.advance(wave, stages, layer(stages[0]));
             anyhow::Ok(())
         });
@@ -132,13 +131,24 @@ impl<'a> Worker<'a> {
         Ok(())
     }
 
-    /// Waits for the device, and sees whether it has met a non-finite value.
-    fn look(&self, flight: &mut Flight) -> Result<()> {
+    fn share_peaks(&self) -> Result<()> {
+        let words: Vec<u64> = watch::read_words(&self.device, &self.peaks)?;
+        lock(&self.run.peaks).iter_mut().zip(words).for_each(|(largest, word)| *largest = word.max(*largest));
+        Ok(())
+    }
+
+    /// Waits for the device to finish the steps before `step`, and sees whether it has met a non-finite value.
+    fn look(&self, flight: &mut Flight, step: usize) -> Result<()> {
         let (run, wave) = (self.run, &self.run.plan.layout.waves[flight.wave]);
         let bad_rows = batches::bad_rows(run.plan, self.station, wave, &flight.slots[&self.station].buffer);
         watch::note_bad_rows(&mut flight.bad, run.plan, &wave.samples, &watch::read_words(&self.device, &bad_rows)?);
         lock(&run.bad).extend(&flight.bad);
-        if flight.bad.is_empty() || run.options.keep_going { Ok(()) } else { Err(run.halt.halt(Ok(End::NonFinite))) }
+        self.share_peaks()?;
+        if flight.bad.is_empty() {
+            let peaks = &|| watch::peaks(run.plan, &lock(&run.peaks));
+            return run.halt.observed(run.observer.passed(&Passed { samples: wave.samples.clone(), step, peaks }));
+        }
+        if run.options.keep_going { Ok(()) } else { Err(run.halt.halt(Ok(End::NonFinite))) }
     }
 
     fn stage(&mut self, index: usize, slot: &Slot) -> Result<()> {
@@ -195,6 +205,7 @@ impl<'a> Worker<'a> {
         let exchange = |value| Exchange { step, value, samples: micro.samples.clone() };
         let (mut weights, looked_up) = (weights, &mut Vec::new());
         match *op {
+            Op::Emit(value) if !observer.wants(&exchange(value)) => return Ok(()),
             Op::Emit(value) => {
                 let rows = device.read_values(&values[&value], program.shape(value).format)?;
                 return halt.observed(observer.emit(&exchange(value), &rows));
