@@ -7,6 +7,7 @@
 mod bits;
 mod cpu;
 mod cuda;
+pub mod encode;
 mod formula;
 mod scalar;
 mod scales;

@@ -1,0 +1,225 @@
+//! Encodes rows, in two steps: fit scales and codes to weights of given importance, and pack them into bytes.
+//!
+//! Between the two a caller may round the weights again in any order, as GPTQ does. What a type can store, and where,
+//! comes from the formula that also decodes it, so an encoder is only a row in `effort`: how widely to search.
+
+mod batch;
+mod effort;
+mod levels;
+mod pack;
+mod search;
+
+use std::sync::OnceLock;
+
+use anyhow::{Result, bail, ensure};
+use fearless_simd::{Level, dispatch};
+use half::prelude::*;
+
+use super::formula::{Formula, Numbers, Values};
+use super::scalar::Scalar;
+use super::{Coding, WeightType};
+use effort::{EFFORTS, Effort};
+use levels::{Even, Paired, Uneven};
+use pack::Packer;
+use search::{Scope, Search};
+
+/// What 16 or 32 consecutive weights share. Each of them is `step() * level + offset()`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Group {
+    /// The same throughout a block, or a row if the type has a row header. A block's must be [`storable`].
+    pub d: f32,
+    /// Likewise.
+    pub dmin: f32,
+    pub scale: f32,
+    pub min: f32,
+    pub shift: f32,
+    /// Which half of the seeds IQ4_KT draws from.
+    pub book: u16,
+}
+
+impl Group {
+    pub fn step(&self) -> f32 {
+        self.d * self.scale
+    }
+
+    pub fn offset(&self) -> f32 {
+        self.step() * self.shift - self.dmin * self.min
+    }
+}
+
+/// The nearest finite half float; 0 for NaN.
+pub fn storable(value: f32) -> f32 {
+    if value.is_nan() { 0.0 } else { f16::from_f32(value.clamp(f16::MIN.into(), f16::MAX.into())).into() }
+}
+
+pub struct Encoder {
+    pub kind: &'static WeightType,
+    /// How many consecutive weights share a [`Group`].
+    pub group: usize,
+    /// How many consecutive weights must be rounded together.
+    pub joint: usize,
+    storage: Storage,
+    method: Method,
+    packer: Packer,
+}
+
+/// The numbers that a type can store, each list ascending.
+struct Storage {
+    levels: Vec<f32>,
+    scales: Vec<f32>,
+    mins: Vec<f32>,
+    shifts: Vec<f32>,
+}
+
+enum Method {
+    Even(Search<Even>),
+    Uneven(Search<Uneven>),
+    Paired(Search<Paired>),
+}
+
+/// Evaluates `$body` with the method's search, compiled for the processor's instruction set.
+macro_rules! with_search {
+    ($encoder:expr, |$simd:ident, $search:ident| $body:expr) => {
+        match &$encoder.method {
+            Method::Even($search) => dispatch!(Level::new(), $simd => $body),
+            Method::Uneven($search) => dispatch!(Level::new(), $simd => $body),
+            Method::Paired($search) => dispatch!(Level::new(), $simd => $body),
+        }
+    };
+}
+
+impl Encoder {
+    pub fn of(kind: &'static WeightType) -> Result<&'static Self> {
+        static ENCODERS: [OnceLock<Encoder>; EFFORTS.len()] = [const { OnceLock::new() }; _];
+        check_writable(kind)?;
+        match (kind.coding, EFFORTS.iter().position(|effort| effort.name == kind.name)) {
+            (Coding::Blocks(formula), Some(at)) => {
+                Ok(ENCODERS[at].get_or_init(|| Self::new(kind, &formula(&kind.layout), &EFFORTS[at])))
+            }
+            _ => bail!("{} has no scales to fit", kind.name),
+        }
+    }
+
+    fn new(kind: &'static WeightType, formula: &Formula, effort: &Effort) -> Self {
+        let ascending = |numbers: &Numbers| {
+            let mut values = numbers.table.clone();
+            values.sort_by(f32::total_cmp);
+            values
+        };
+        let Values::Levels(levels) = &formula.values else { unreachable!("only types with levels have an effort") };
+        let storage = Storage {
+            levels: ascending(levels),
+            scales: ascending(&formula.scale),
+            mins: formula.minimum.as_ref().map_or(vec![0.0], |(_, min)| ascending(min)),
+            shifts: ascending(&formula.shift),
+        };
+        let (group, paired) = (formula.group(), kind.name == "IQ4_KSS");
+        let method = match levels.offset() {
+            Some(_) => Method::Even(Search::new(kind, group, &storage, effort)),
+            None if paired => Method::Paired(Search::new(kind, group, &storage, effort)),
+            None => Method::Uneven(Search::new(kind, group, &storage, effort)),
+        };
+        let (joint, packer) = (if paired { group } else { 1 }, Packer::new(kind, formula, paired));
+        Self { kind, group, joint, storage, method, packer }
+    }
+
+    /// The level of each code, ascending.
+    pub fn levels(&self) -> &[f32] {
+        &self.storage.levels
+    }
+
+    /// What [`Group::scale`] may be, ascending.
+    pub fn scales(&self) -> &[f32] {
+        &self.storage.scales
+    }
+
+    /// What [`Group::min`] may be, ascending.
+    pub fn mins(&self) -> &[f32] {
+        &self.storage.mins
+    }
+
+    /// What [`Group::shift`] may be, ascending.
+    pub fn shifts(&self) -> &[f32] {
+        &self.storage.shifts
+    }
+
+    /// Chooses groups, and a code for each weight, that make `Σ importance * (x - decoded)²` small.
+    ///
+    /// `x` is a row, or for a type without a row header any whole blocks. Sixteen groups are searched at a time.
+    pub fn fit(&self, x: &[f32], importance: &[f32], groups: &mut [Group], codes: &mut [u16]) {
+        assert!(x.len().is_multiple_of(self.kind.block), "{} weights are not whole blocks", x.len());
+        self.search(Scope::Blocks, x, importance, groups, codes);
+    }
+
+    /// Like [`Self::fit`], but keeps `d` and `dmin` where the type also has integer scales. `x` is any whole groups.
+    pub fn refit(&self, x: &[f32], importance: &[f32], groups: &mut [Group], codes: &mut [u16]) {
+        self.search(Scope::Groups, x, importance, groups, codes);
+    }
+
+    /// Rounds [`Self::joint`] weights of a group, if that is more than 1, and leaves their decoded values in `x`.
+    pub fn round_joint(&self, x: &mut [f32], importance: &[f32], group: &Group, codes: &mut [u16]) {
+        self.search(Scope::Codes, x, importance, &mut [*group], codes);
+        for (x, &code) in x.iter_mut().zip(&*codes) {
+            *x = group.step() * self.levels()[usize::from(code)] + group.offset();
+        }
+    }
+
+    fn search(&self, scope: Scope, x: &[f32], importance: &[f32], groups: &mut [Group], codes: &mut [u16]) {
+        assert_eq!([importance.len(), codes.len(), groups.len() * self.group], [x.len(); 3]);
+        with_search!(self, |simd, search| search.run(simd, scope, x, importance, groups, codes));
+    }
+
+    /// Rounds each `x` to the nearest level under its own step and offset, and leaves the decoded value in its place.
+    pub fn round(&self, x: &mut [f32], steps: &[f32], offsets: &[f32], codes: &mut [u16]) {
+        assert_eq!(self.joint, 1, "{} cannot round a weight alone", self.kind.name);
+        assert_eq!([steps.len(), offsets.len(), codes.len()], [x.len(); 3]);
+        with_search!(self, |simd, search| search.round(simd, x, steps, offsets, codes));
+    }
+
+    /// Writes one row.
+    pub fn pack(&self, groups: &[Group], codes: &[u16], out: &mut [u8]) {
+        assert_eq!([groups.len() * self.group, out.len()], [codes.len(), self.kind.row_bytes(codes.len())]);
+        self.packer.pack(groups, codes, out);
+    }
+}
+
+/// The names of the types that [`encode_row`] writes.
+pub fn writable() -> impl Iterator<Item = &'static str> {
+    ["F32", "F16", "BF16"].into_iter().chain(EFFORTS.iter().map(|effort| effort.name))
+}
+
+pub fn check_writable(kind: &WeightType) -> Result<()> {
+    ensure!(
+        writable().any(|name| name == kind.name),
+        "{} can be read but not written; there are encoders for {}",
+        kind.name,
+        writable().collect::<Vec<_>>().join(", ")
+    );
+    Ok(())
+}
+
+/// Fits and packs one row. Finite values stay finite: those beyond a float type's range become its largest.
+pub fn encode_row(kind: &'static WeightType, x: &[f32], importance: &[f32], out: &mut [u8]) -> Result<()> {
+    let halves = out.as_chunks_mut().0.iter_mut().zip(x);
+    match kind.coding {
+        Coding::Scalar(Scalar::F32) => out.copy_from_slice(bytemuck::cast_slice(x)),
+        Coding::Scalar(Scalar::F16) => {
+            let mut rounded = vec![f16::ZERO; x.len()];
+            rounded.convert_from_f32_slice(x);
+            for ((out, _), half) in halves.zip(rounded) {
+                *out = (half.to_bits() - u16::from(half.is_infinite())).to_le_bytes();
+            }
+        }
+        Coding::Scalar(Scalar::BF16) if kind.interleave == 1 => {
+            let largest = bf16::MAX.to_f32();
+            halves.for_each(|(out, x)| *out = bf16::from_f32(x.clamp(-largest, largest)).to_le_bytes());
+        }
+        _ => {
+            let encoder = Encoder::of(kind)?;
+            let (mut groups, mut codes) = (vec![Group::default(); x.len() / encoder.group], vec![0; x.len()]);
+            encoder.fit(x, importance, &mut groups, &mut codes);
+            encoder.pack(&groups, &codes, out);
+        }
+    }
+    Ok(())
+}
