@@ -31,8 +31,8 @@ pub struct Flag {
     pub takes: Takes,
     pub value_name: &'static str,
     pub help: &'static str,
-    /// The environment variable that gives its default.
-    pub variable: Option<&'static str>,
+    /// The environment variables that give its default, between spaces.
+    variables: &'static str,
     pub effect: Effect,
     /// One of the dozen that the help shows first.
     pub prominent: bool,
@@ -45,7 +45,7 @@ pub struct Group {
 }
 
 pub const fn switch(names: &'static str, help: &'static str) -> Flag {
-    Flag { names, takes: Takes::Nothing, value_name: "", help, variable: None, effect: Effect::Works, prominent: false }
+    Flag { names, takes: Takes::Nothing, value_name: "", help, variables: "", effect: Effect::Works, prominent: false }
 }
 
 pub const fn value(names: &'static str, value_name: &'static str, help: &'static str) -> Flag {
@@ -70,8 +70,14 @@ pub const fn refused(names: &'static str, reason: &'static str) -> Flag {
 }
 
 impl Flag {
-    pub const fn env(self, variable: &'static str) -> Self {
-        Self { variable: Some(variable), ..self }
+    pub const fn env(self, variables: &'static str) -> Self {
+        Self { variables, ..self }
+    }
+
+    /// The first of its variables that is set, or else the first.
+    pub fn variable(&self) -> Option<&'static str> {
+        let mut names = self.variables.split_whitespace();
+        names.clone().find(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty())).or(names.next())
     }
 
     pub const fn prominent(self) -> Self {
@@ -119,7 +125,7 @@ impl Flag {
         if !others.is_empty() {
             arg = arg.help(format!("{} [also {}]", self.help, others.join(", ")));
         }
-        arg = arg.long(&name[2..]).env(self.variable).hide_env_values(true);
+        arg = arg.long(&name[2..]).env(self.variable()).hide_env_values(true);
         arg = arg.help_heading(if self.prominent { "Main options" } else { heading });
         match self.takes {
             Takes::Nothing => arg.action(ArgAction::SetTrue).value_parser(FalseyValueParser::new()),

@@ -36,7 +36,7 @@ impl Given {
         for flag in command.flags().filter(|flag| flag.effect == Effect::Refused) {
             let is_on =
                 |variable: &&str| std::env::var(variable).is_ok_and(|value| !["", "0", "false"].contains(&&*value));
-            given.mistakes.extend(flag.variable.filter(is_on).map(|variable| refusal(variable, flag)));
+            given.mistakes.extend(flag.variable().filter(is_on).map(|variable| refusal(variable, flag)));
         }
         Ok(given)
     }
@@ -177,7 +177,7 @@ impl Given {
     /// One value of a flag, as `parse` reads it. An error names where the value came from.
     pub fn parse_value<T>(&self, name: &str, value: &OsStr, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
         value.to_str().context("not UTF-8").and_then(parse).with_context(|| {
-            let variable = self.command.flags().find(|flag| flag.name() == name).and_then(|flag| flag.variable);
+            let variable = self.command.flags().find(|flag| flag.name() == name).and_then(Flag::variable);
             let source = variable.filter(|_| !self.is_typed(name)).unwrap_or(name);
             Usage(format!("{source} {}", crate::report::shell_word(value)))
         })

@@ -38,7 +38,7 @@ fn run(given: &Given, session: &Session) -> Result<()> {
         return super::tasks::run(given, session, &tasks);
     }
     let layout = if given.get("--ppl-output-type")?.unwrap_or(0) == 0 { Layout::List } else { Layout::Columns };
-    let path = settings::model_path(given)?;
+    let path = settings::model_path(given, session)?;
     let text = if given.has("--dry-run") { settings::optional_text(given) } else { Some(settings::text(given)?) };
     let model = Model::open(&path, &model)?;
     session.json.set("model", session.describe(&model));

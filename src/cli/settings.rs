@@ -5,11 +5,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Given, Usage};
+use super::{Given, Session, Usage};
 use crate::arch::{Options, RopeOverrides};
-use crate::commands::{ModelSettings, RunSettings, TextSettings, TextSource};
+use crate::commands::{ModelSettings, Monitor, RunSettings, TextSettings, TextSource};
 use crate::engine::Hardware;
 use crate::gguf::Value;
+use crate::hub;
 use crate::metrics::perplexity::Chunking;
 use crate::placement::{self, Rule, parse_tensor_split};
 use crate::program::CacheType;
@@ -29,9 +30,18 @@ const CACHE_TYPES: &[(&str, Option<CacheType>)] = &[
     ("iq4_nl", Some(CacheType::Iq4Nl)),
 ];
 
-/// The file that the flags of [`SOURCE`](super::table::SOURCE) name.
-pub fn model_path(given: &Given) -> Result<PathBuf> {
-    ensure!(given.all("--hf-repo").is_empty(), Usage("this version cannot download models".into()));
+/// The file that the flags of [`SOURCE`](super::table::SOURCE) name, downloaded if need be.
+pub fn model_path(given: &Given, session: &Session) -> Result<PathBuf> {
+    let both = given.is_typed("--model") && given.is_typed("--hf-repo");
+    ensure!(!both, Usage("-m and -hf both name a model; -hff picks a file in a repository".into()));
+    if let Some(repository) = given.get("--hf-repo")?.filter(|_| !given.is_typed("--model")) {
+        let (file, token, offline) = (given.get("--hf-file")?, given.get("--hf-token")?, given.has("--offline"));
+        let path =
+            hub::fetch(&hub::Request { repository, file, token, offline }, &|done, file| session.step(done, file));
+        session.console.end_progress();
+        return path;
+    }
+    ensure!(!given.is_typed("--hf-file"), Usage("-hff needs -hf to name the repository".into()));
     given.path("--model").context(Usage("no model: name a GGUF file with -m; --help lists the flags".into()))
 }
 

@@ -12,7 +12,7 @@ pub const COMMON: Group = Group {
         report("--json", "Write the results as JSON, also when the run fails; - is stdout").prominent(),
         switch("-v --verbose --log-verbose", "Log more"),
         switch("--log-disable", "Print only results and errors"),
-        report("--log-file", "Also write results and logs to this file").env("LLAMA_LOG_FILE"),
+        report("--log-file", "Also write results and logs to this file").env("LLAMA_LOG_FILE LLAMA_ARG_LOG_FILE"),
         switch("--profile", "Log the time of each phase and operation, with its rate beside the machine's peak"),
     ],
 };
@@ -27,7 +27,8 @@ pub const SOURCE: Group = Group {
             .prominent(),
         value("-hff --hf-file", "NAME", "The file to take from that repository").env("LLAMA_ARG_HF_FILE"),
         value("-hft --hf-token", "TOKEN", "The access token for it").env("HF_TOKEN"),
-        switch("--offline", "Use only what has been downloaded before").env("LLAMA_OFFLINE"),
+        switch("--offline", "Use only what has been downloaded before")
+            .env("LLAMA_OFFLINE LLAMA_ARG_OFFLINE HF_HUB_OFFLINE"),
         refused("-mu --model-url", "download the file and pass it with -m, or use -hf").env("LLAMA_ARG_MODEL_URL"),
         refused("--docker-repo", "download the file and pass it with -m, or use -hf").env("LLAMA_ARG_DOCKER_REPO"),
     ],

@@ -47,7 +47,7 @@ pub(super) fn settings(given: &Given) -> Result<Option<TaskSettings>> {
 pub(super) fn run(given: &Given, session: &Session, tasks: &TaskSettings) -> Result<()> {
     let (Session { console, json, .. }, mode) = (session, tasks.mode);
     let (run, model) = (settings::run(given)?, settings::model(given)?);
-    let model = Model::open(&settings::model_path(given)?, &model)?;
+    let model = Model::open(&settings::model_path(given, session)?, &model)?;
     json.set("model", session.describe(&model));
     let started = Instant::now();
     let scoring = TaskScoring::prepare(&model, tasks, &run, session)?;

@@ -37,6 +37,13 @@ pub trait Monitor: Sync {
     /// The share `done` of a run of the engine is finished.
     fn progress(&self, _done: f64, _activity: &str) {}
 
+    /// The same for work outside the engine, which ends with this error if it has been cancelled.
+    fn step(&self, done: f64, activity: &str) -> Result<()> {
+        self.progress(done, activity);
+        let cancelled = self.cancel_flag().is_some_and(|flag| flag.load(std::sync::atomic::Ordering::Relaxed));
+        if cancelled { Err(Cancelled.into()) } else { Ok(()) }
+    }
+
     /// A run of the engine has ended, well or badly.
     fn ran(&self, _report: &RunReport) -> Result<()> {
         Ok(())

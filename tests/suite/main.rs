@@ -7,6 +7,7 @@ mod deepseek_r1;
 pub mod draft;
 mod engine;
 mod flags;
+mod hub;
 mod mutations;
 mod output;
 mod placement;
