@@ -6,6 +6,7 @@
 mod completions;
 pub mod flag;
 mod given;
+mod imatrix;
 mod perplexity;
 mod session;
 pub mod settings;
@@ -28,6 +29,7 @@ pub use status::{Status, Usage};
 /// The first runs when no other is named.
 pub static COMMANDS: &[&Subcommand] = &[
     &perplexity::COMMAND,
+    &imatrix::COMMAND,
     // One command a line.
     &completions::COMMAND,
 ];

@@ -14,6 +14,7 @@
 //! ```
 
 mod checked;
+mod importance;
 mod input;
 mod model;
 mod runner;
@@ -21,6 +22,7 @@ mod score;
 mod tallies;
 mod tasks;
 
+pub use importance::collect_imatrix;
 pub use input::{TextSettings, TextSource, Tokens};
 pub use model::{Model, ModelSettings};
 pub use runner::{Cancelled, Monitor, RunReport, RunSettings, Runner};

@@ -90,6 +90,16 @@ impl Chunking {
         Ok((self.skipped..available).take(self.limit.unwrap_or(available)).map(sample).collect())
     }
 
+    /// The same chunks for watching a model's activations: every token has a row, and all rows reach the head.
+    pub fn whole_samples(&self, tokens: &[u32], bos: Option<u32>) -> Result<Vec<Sample>> {
+        let whole = |mut sample: Sample| {
+            // The last token was only a target, and now gets a target of no meaning.
+            sample.tokens.extend(sample.scored.last().map(|last| last.target).into_iter().chain([0]));
+            Batch::chunk(&sample.tokens, 0)
+        };
+        Ok(self.samples(tokens, bos)?.into_iter().map(whole).collect())
+    }
+
     fn largest_context(&self, tokens: usize) -> Option<usize> {
         let context = match self.stride {
             None => tokens / 2,

@@ -8,6 +8,7 @@ pub mod draft;
 mod engine;
 mod flags;
 mod hub;
+mod imatrix;
 mod mutations;
 mod output;
 mod placement;
