@@ -108,12 +108,8 @@ impl Device {
         self.sizes().element(format)
     }
 
-    /// Reads values as F32, whatever the device stores.
     pub fn read_values(&self, from: &Buffer, format: Format) -> Result<Vec<f32>> {
-        let element = self.element(format);
-        let mut words = vec![0.0f32; from.size().div_ceil(4)];
-        self.read(from, &mut bytemuck::cast_slice_mut(&mut words)[..from.size()])?;
-        Ok(element.widen(words, from.size() / element.bytes()))
+        self.backend.read_values(self.check(from)?, format)
     }
 
     pub fn write_values(&self, to: &Buffer, format: Format, values: &[f32]) -> Result<()> {

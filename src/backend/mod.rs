@@ -97,3 +97,13 @@ pub trait Backend: Send + Sync {
 
     fn fence(&self) -> Result<Fence>;
 }
+
+impl dyn Backend + '_ {
+    /// Reads values as F32, whatever the device stores.
+    pub fn read_values(&self, from: &Buffer, format: Format) -> Result<Vec<f32>> {
+        let element = self.sizes().element(format);
+        let mut words = vec![0.0f32; from.size().div_ceil(4)];
+        self.read(from, &mut bytemuck::cast_slice_mut(&mut words)[..from.size()])?;
+        Ok(element.widen(words, from.size() / element.bytes()))
+    }
+}

@@ -48,6 +48,16 @@ impl<'a> Stepper<'a> {
 
     /// Runs one step on `inputs`, which has at least what the step reads. An emit or a feed does nothing.
     pub fn step(&self, step: usize, inputs: &Values) -> Result<Stepped> {
+        self.slabs(step, inputs, self.all_slabs(&self.program.steps[step].op))
+    }
+
+    /// The same for some slabs only. An output starts as it is in `inputs`, if it is there.
+    pub fn slabs(
+        &self,
+        step: usize,
+        inputs: &Values,
+        slabs: impl IntoIterator<Item = Range<usize>>,
+    ) -> Result<Stepped> {
         let &Self { device, program, batch, .. } = self;
         let (op, sizes) = (&program.steps[step].op, device.sizes());
         if let Op::Emit(_) | Op::Feed(_) = op {
@@ -58,7 +68,7 @@ impl<'a> Stepper<'a> {
             let shape = program.shape(value);
             values.insert(value, device.allocate(batch.rows(shape.rows) * sizes.row_bytes(shape))?);
         }
-        for value in op.reads() {
+        for value in op.reads().into_iter().chain(op.writes().into_iter().filter(|value| inputs.contains_key(value))) {
             let input =
                 inputs.get(&value).with_context(|| format!("step {step} reads {value:?}, which does not exist"))?;
             device.write_values(&values[&value], program.shape(value).format, input)?;
@@ -70,7 +80,7 @@ impl<'a> Stepper<'a> {
         let watch = Watch { peaks: &self.put(&peaks)?, bad_rows: &self.put(&bad_rows)?, first_row: 0 };
         let tables = &self.put(&sizes.batch_tables(batch))?;
 
-        for slab in self.slabs(op) {
+        for slab in slabs {
             let weights = &match op {
                 Op::Embed(op) => vec![self.put(&op.table.look_up(&batch.distinct_tokens().0, op.columns.clone()))?],
                 _ => op
@@ -102,7 +112,7 @@ impl<'a> Stepper<'a> {
         Ok(buffer)
     }
 
-    fn slabs(&self, op: &Op) -> Vec<Range<usize>> {
+    fn all_slabs(&self, op: &Op) -> Vec<Range<usize>> {
         let Some((count, step)) = op.slabs() else { return std::iter::once(0..0).collect() };
         let least = op.matrices().into_iter().map(|matrix| op.part(matrix, &(0..step.min(count))));
         let size =

@@ -3,7 +3,9 @@
 //! A command is one file here, with a [`Subcommand`], and one line in [`COMMANDS`]. It turns raw flags into validated
 //! settings, calls [`crate::commands`], and reports through its [`Session`].
 
+mod check;
 mod completions;
+mod faults;
 pub mod flag;
 mod given;
 mod imatrix;
@@ -29,6 +31,7 @@ pub use status::{Status, Usage};
 /// The first runs when no other is named.
 pub static COMMANDS: &[&Subcommand] = &[
     &perplexity::COMMAND,
+    &check::COMMAND,
     &imatrix::COMMAND,
     // One command a line.
     &completions::COMMAND,

@@ -20,13 +20,15 @@ pub struct Session {
     interrupted: Arc<AtomicBool>,
     reports: Vec<(&'static str, OutputFile)>,
     started: Instant,
+    /// The arguments that a replay of one chunk keeps.
+    pub(super) replay: Option<Vec<std::ffi::OsString>>,
     profiler: Option<Arc<Profiler>>,
 }
 
 impl Session {
     pub(super) fn new(command: &str, interrupted: Arc<AtomicBool>) -> Self {
         let (console, json) = (Console::default(), Json::new(command));
-        Self { console, json, interrupted, reports: vec![], started: Instant::now(), profiler: None }
+        Self { console, json, interrupted, reports: vec![], started: Instant::now(), replay: None, profiler: None }
     }
 
     /// The file that a report flag names, which was found writable before the command started.
@@ -80,6 +82,7 @@ impl Session {
             self.console.copy_to(log.path())?;
         }
         self.json.set("arguments", given.words(|_| true).iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>());
+        self.replay = super::faults::replay_arguments(given);
         self.json.set("ignored_flags", &given.ignored);
         if !given.ignored.is_empty() {
             tracing::info!("flags without effect here: {}", given.ignored.join(" "));
@@ -107,7 +110,7 @@ impl Session {
         self.add_timing("total", self.started.elapsed());
         self.profiler.iter().filter(|_| status != Status::Usage).for_each(|profiler| self.report_profile(profiler));
         if let Err(error) = outcome {
-            let message = format!("{error:#}");
+            let message = self.explain(&error);
             self.console.error(&message);
             self.json.set("message", message);
         }
@@ -147,6 +150,6 @@ impl Monitor for Session {
         tracing::info!("{}", report.usage);
         self.json.set("usage", &report.usage);
         self.add_timing("run", Duration::from_secs_f64(report.usage.seconds));
-        Ok(())
+        self.report_checks(report)
     }
 }

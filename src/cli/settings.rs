@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::{Given, Session, Usage};
 use crate::arch::{Options, RopeOverrides};
-use crate::commands::{ModelSettings, Monitor, RunSettings, TextSettings, TextSource};
+use crate::commands::{Checks, ModelSettings, Monitor, RunSettings, TextSettings, TextSource};
 use crate::engine::Hardware;
 use crate::gguf::Value;
 use crate::hub;
@@ -161,7 +161,12 @@ pub fn run(given: &Given) -> Result<RunSettings> {
         virtual_devices: given.get("--virtual-devices")?,
         cpu_only: placement.cpu_only(),
     };
-    Ok(RunSettings { hardware, placement })
+    let checks = Checks {
+        keep_going: given.has("--keep-going"),
+        verify: given.has("--verify"),
+        trace: given.path("--trace").is_some(),
+    };
+    Ok(RunSettings { hardware, placement, checks })
 }
 
 fn placement(given: &Given) -> Result<placement::Settings> {

@@ -1,6 +1,7 @@
 //! How a command ended: the exit status, and `status` in the JSON.
 
 use crate::commands::Cancelled;
+use crate::diagnose::Fault;
 
 /// The command line is wrong. As an error, or as the context of one, it gives [`Status::Usage`].
 #[derive(Debug, thiserror::Error)]
@@ -25,6 +26,7 @@ impl Status {
         match error {
             _ if error.is::<Usage>() => Self::Usage,
             _ if error.is::<Cancelled>() => Self::Interrupted,
+            _ if error.is::<Fault>() => Self::Fault,
             _ => Self::Error,
         }
     }

@@ -107,6 +107,7 @@ pub const DEVICES: Group = Group {
         switch("--no-op-offload", "Compute on the CPU with weights that are stored there"),
         switch("--op-offload", "Stream them to a GPU, which is the default"),
         value("--virtual-devices", "N[:MiB]", "Try a plan on N devices carried by the real GPU or the CPU"),
+        switch("--verify", "Have the CPU do a sample of each device's work again, to find a card that is wrong"),
         refused("--rpc", "a model larger than the local GPUs streams through them").env("LLAMA_ARG_RPC"),
     ],
 };
@@ -117,6 +118,8 @@ pub const PERPLEXITY: Group = Group {
         value("--ppl-stride", "N", "Score the last N tokens of windows that start N apart"),
         value("--ppl-output-type", "N", "1 prints a line for each chunk"),
         report("--per-token", "Write each scored token's loss as CSV"),
+        switch("--keep-going", "After a NaN, score all other chunks and list the bad ones; the status is still 3"),
+        report("--trace", "Write each layer's ranges and each expert's token count, as JSON"),
         switch("-dr --dry-run", "Print what each device would hold, from the header alone").prominent(),
         switch("--list-devices", "Print the devices and their memory"),
         refused("--kl-divergence --kl-divergence-base --save-all-logits", "this version has no KL divergence"),

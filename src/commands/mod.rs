@@ -13,6 +13,7 @@
 //! # anyhow::Ok(())
 //! ```
 
+mod check;
 mod checked;
 mod importance;
 mod input;
@@ -22,9 +23,10 @@ mod score;
 mod tallies;
 mod tasks;
 
+pub use check::check;
 pub use importance::collect_imatrix;
 pub use input::{TextSettings, TextSource, Tokens};
 pub use model::{Model, ModelSettings};
-pub use runner::{Cancelled, Monitor, RunReport, RunSettings, Runner};
+pub use runner::{Cancelled, Checks, Monitor, RunReport, RunSettings, Runner};
 pub use score::Scoring;
 pub use tasks::{Exam, TaskScoring, TaskSettings};

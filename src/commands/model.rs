@@ -1,10 +1,12 @@
 //! Opening a model for scoring. This reads its header only, and finds every fault that the header can show.
 
 use std::path::Path;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::arch;
+use crate::diagnose::scan::Finding;
 use crate::gguf::{ModelFile, Value};
 use crate::report::printable;
 use crate::tokenizer::Tokenizer;
@@ -34,6 +36,8 @@ pub struct ModelSettings {
 pub struct Model {
     pub file: ModelFile,
     pub description: arch::Model,
+    /// What the first run's scan found in the file, so that later runs need none.
+    pub(crate) findings: Arc<OnceLock<Vec<Finding>>>,
 }
 
 impl Model {
@@ -53,7 +57,7 @@ impl Model {
                 tracing::warn!("--override-kv {} has no effect: {architecture} does not read that key", printable(key));
             }
         }
-        Ok(Self { file, description })
+        Ok(Self { file, description, findings: Arc::default() })
     }
 
     /// Builds the tokenizer, which takes a moment for a large vocabulary.

@@ -3,13 +3,15 @@
 //! A run that returns without an error has been through all its samples, and nothing was found wrong with it.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 
 use super::Model;
 use super::checked::Checked;
-use crate::engine::{self, End, Hardware, Machine, Observer, Profiler, Usage};
+use crate::diagnose::scan::Finding;
+use crate::diagnose::{Disagreement, Overflow, Replay, Scene, Trace, Tracer, Verifier, overflows};
+use crate::engine::{self, End, Hardware, Machine, NonFinite, Observer, Profiler, Usage};
 use crate::placement::{self, CPU, Plan, SplitMode};
 use crate::program::{Program, Sample};
 
@@ -18,6 +20,18 @@ use crate::program::{Program, Sample};
 pub struct RunSettings {
     pub hardware: Hardware,
     pub placement: placement::Settings,
+    pub checks: Checks,
+}
+
+/// What can be asked for beyond the checks that every run has.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Checks {
+    /// A fault ends the run only after all sound samples have been scored.
+    pub keep_going: bool,
+    /// The CPU does some of each device's work again.
+    pub verify: bool,
+    /// Fills [`RunReport::trace`].
+    pub trace: bool,
 }
 
 /// Follows a job, and may stop it. Its methods are called from any thread. `()` does nothing.
@@ -25,6 +39,10 @@ pub trait Monitor: Sync {
     /// Setting this flag ends the job within a batch, with the error [`Cancelled`].
     fn cancel_flag(&self) -> Option<&AtomicBool> {
         None
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.cancel_flag().is_some_and(|flag| flag.load(Relaxed))
     }
 
     /// What times every operation of the job, if anything is to.
@@ -56,6 +74,10 @@ impl Monitor for () {}
 #[derive(Clone, Debug)]
 pub struct RunReport {
     pub usage: Usage,
+    /// Of the weight scan: notes, and any faults.
+    pub findings: Vec<Finding>,
+    pub overflows: Vec<Overflow>,
+    pub trace: Option<Trace>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -68,16 +90,27 @@ pub struct Runner<'a> {
     pub monitor: &'a dyn Monitor,
     /// How many chunks of the text come before a run's first sample, so that messages can number them.
     pub skipped: usize,
+    verifier: Option<Arc<Verifier>>,
+    tracer: Option<Arc<Tracer>>,
 }
 
 impl<'a> Runner<'a> {
     /// Finds the devices. Each is opened when it is first used.
     pub fn new(settings: &'a RunSettings, monitor: &'a dyn Monitor) -> Result<Self> {
-        let mut machine = Machine::discover(&settings.hardware)?;
+        Self::on(Machine::discover(&settings.hardware)?, settings, monitor)
+    }
+
+    /// The same on given devices. The checks see what the machine's taps make of a call.
+    pub fn on(mut machine: Machine, settings: &'a RunSettings, monitor: &'a dyn Monitor) -> Result<Self> {
         if let Some(profiler) = monitor.profiler() {
             machine.tap(profiler.clone());
         }
-        Ok(Self { machine, settings, monitor, skipped: 0 })
+        let verifier = settings.checks.verify.then(|| Verifier::new(&settings.hardware, machine.capacities()));
+        let (verifier, tracer) =
+            (verifier.transpose()?.map(Arc::new), settings.checks.trace.then(Arc::<Tracer>::default));
+        verifier.iter().for_each(|verifier| machine.tap(verifier.clone()));
+        tracer.iter().for_each(|tracer| machine.tap(tracer.clone()));
+        Ok(Self { machine, settings, monitor, skipped: 0, verifier, tracer })
     }
 
     /// Finds and opens the devices, which takes a GPU about half a second, while this thread does `work`.
@@ -118,17 +151,49 @@ impl<'a> Runner<'a> {
         Vec::from_iter(names.collect::<std::collections::BTreeSet<_>>()).join(" and ")
     }
 
-    /// Runs a plan for `model`. Progress goes to the monitor, and what the program emits to `observer`.
-    pub fn run(&self, _model: &Model, plan: &Plan, observer: &dyn Observer) -> Result<()> {
-        let checked = Checked { observer, monitor: self.monitor, layers: plan.program.layers };
-        let options = engine::Options { cancel: self.monitor.cancel_flag(), ..Default::default() };
-        let outcome = engine::run(&self.machine, plan, &checked, &options)?;
-        self.monitor.ran(&RunReport { usage: outcome.usage })?;
-        self.monitor.profiler().map_or(Ok(()), |profiler| profiler.measure_peak(&self.machine, plan))?;
-        match (outcome.end, outcome.bad.first()) {
-            (End::Cancelled, _) => Err(Cancelled.into()),
-            (_, Some(bad)) => bail!("a value is not finite in chunk {}", self.skipped + bad.sample + 1),
-            _ => Ok(()),
-        }
+    /// Runs a plan for `model`. Progress goes to the monitor, and what the program emits to `observer`. Damaged weights,
+    /// a non-finite value and a wrong device give the error [`Fault`](crate::diagnose::Fault).
+    pub fn run(&self, model: &Model, plan: &Plan, observer: &dyn Observer) -> Result<()> {
+        let (monitor, keep_going) = (self.monitor, self.settings.checks.keep_going);
+        let chunk = &|sample| self.skipped + sample + 1;
+        let scene = Scene { file: &model.file, machine: &self.machine, plan, chunk };
+        let checked = Checked::new(observer, monitor, model, plan, keep_going);
+        self.tracer.iter().for_each(|tracer| tracer.clear());
+        let options = engine::Options { cancel: monitor.cancel_flag(), keep_going, ..Default::default() };
+        let outcome = engine::run(&self.machine, plan, &checked, &options);
+        let verified = self.verifier.as_ref().map(|verifier| verifier.take_count());
+        let outcome = outcome.map_err(|error| match error.downcast_ref::<Disagreement>() {
+            Some(disagreement) => disagreement.fault(&scene).into(),
+            None => error,
+        })?;
+
+        let bad = checked.with_unreported(0..plan.samples.len(), &outcome.bad);
+        let findings =
+            if outcome.end == End::Cancelled { Vec::new() } else { checked.findings(&scene, bad.first())? };
+        let damage = scene.damage(&findings, bad.first());
+        // What damaged weights do to magnitudes says nothing about the model.
+        let overflows = if damage.is_some() { Vec::new() } else { overflows(&scene, &outcome.peaks, &findings) };
+        let trace = self.tracer.as_ref().map(|tracer| tracer.trace(&scene, &outcome.peaks));
+        let report = RunReport { usage: outcome.usage, findings, overflows, trace };
+        monitor.ran(&report)?;
+        monitor.profiler().map_or(Ok(()), |profiler| profiler.measure_peak(&self.machine, plan))?;
+        ensure!(outcome.end != End::Cancelled, Cancelled);
+        Overflow::warning(&report.overflows).inspect(|warning| tracing::warn!("{warning}"));
+
+        let replay = |&bad: &NonFinite| {
+            tracing::info!("chunk {} is not finite; replaying it one operation at a time", chunk(bad.sample));
+            let goes_on = &|done| {
+                monitor.progress(done, "replaying");
+                !monitor.is_cancelled()
+            };
+            Replay { scene, hardware: &self.settings.hardware, observer, bad, goes_on }.verdict()
+        };
+        let Some(mut fault) = damage.or_else(|| bad.first().map(replay)) else {
+            ensure!(outcome.end == End::Finished, "the run was stopped, but the weights read again are sound");
+            verified.inspect(|count| tracing::info!("verify: the CPU agrees with {count} sampled operations"));
+            return Ok(());
+        };
+        fault.bad_chunks = keep_going.then(|| bad.iter().map(|bad| chunk(bad.sample)).collect());
+        Err(fault.into())
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 
-use super::End;
+use super::{End, Stop};
 
 /// A signal handler can only set the cancel flag, so waiting threads have to look at it.
 const POLL: Duration = Duration::from_millis(50);
@@ -43,7 +43,7 @@ impl<'a> Halt<'a> {
 
     /// Passes on an observer's result. Its error ends the run as it is, without a device's name.
     pub fn observed<T>(&self, result: Result<T>) -> Result<T> {
-        result.map_err(|error| self.halt(Err(error)))
+        result.map_err(|error| self.halt(if error.is::<Stop>() { Ok(End::Stopped) } else { Err(error) }))
     }
 
     pub fn check(&self) -> Result<()> {

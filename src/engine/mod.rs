@@ -29,7 +29,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 pub use machine::{Hardware, Machine, Opener, VirtualDevices};
-pub use observer::{Exchange, Observer, Passed, Progress};
+pub use observer::{Exchange, Observer, Passed, Progress, Stop};
 pub use profile::{Phase, Profile, Profiler, Work};
 pub use tap::{Tap, Tapped};
 pub use watch::{NonFinite, Peak};
@@ -69,6 +69,8 @@ pub enum End {
     /// Every sample has been through the program.
     Finished,
     Cancelled,
+    /// By an observer's [`Stop`].
+    Stopped,
     /// Stopped at the end of the layer in which a value was not finite.
     NonFinite,
 }

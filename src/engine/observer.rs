@@ -34,6 +34,11 @@ pub struct Passed<'a> {
     pub peaks: &'a dyn Fn() -> Vec<Peak>,
 }
 
+/// The error with which an observer ends a run and still gets its [`Outcome`](super::Outcome).
+#[derive(Debug, thiserror::Error)]
+#[error("the run was stopped")]
+pub struct Stop;
+
 /// The run's threads call these, several at a time. Waves may finish in any order. An error ends the run with that error.
 pub trait Observer: Sync {
     /// The value's rows for these samples, one sample after another.

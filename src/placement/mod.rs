@@ -21,7 +21,7 @@ use anyhow::{Result, ensure};
 pub use fit::{Shortfall, row_operations};
 pub use layout::{Layout, SlotLayout, StageLayout, StationLayout};
 pub use route::{Leg, Load, Route, Stage, Station};
-pub use rules::Rule;
+pub use rules::{Rule, layer_of};
 pub use samples::{Extent, Samples};
 pub use settings::{Settings, SplitMode, parse_tensor_split};
 pub use summary::{DeviceSummary, RuleSummary, Summary, bytes};

@@ -64,7 +64,7 @@ impl Rule {
 }
 
 /// The `N` of `blk.N.…`.
-pub(super) fn layer_of(name: &str) -> Option<usize> {
+pub fn layer_of(name: &str) -> Option<usize> {
     name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
 }
 

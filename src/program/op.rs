@@ -356,6 +356,11 @@ impl Op {
         list.iter().flatten().copied().collect()
     }
 
+    /// Whether its main output is a [`Tally`] for each row.
+    pub fn is_head(&self) -> bool {
+        matches!(self, Self::Score(_) | Self::Contrast(_))
+    }
+
     /// How its weights can be taken in slabs: the number of experts or tokens, and the step at which a slab may start.
     pub fn slabs(&self) -> Option<(usize, usize)> {
         match self {

@@ -141,7 +141,7 @@ fn finite_damage_is_a_fault_and_what_models_have_is_not() {
 
     let mut large = experts.bytes()[..expert].to_vec();
     large.chunks_mut(34).for_each(|block| block[1] |= 0x60);
-    assert_eq!(copy.scan_with(experts, 0, &large), []);
+    assert_eq!(problems(&copy.scan_with(experts, 0, &large)), [Problem::BeyondF16]);
     let mut padded = experts.bytes().to_vec();
     padded.chunks_mut(experts.row_bytes()).for_each(|row| row[68..].fill(0));
     padded[10 * experts.row_bytes()..20 * experts.row_bytes()].fill(0);

@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+use crate::diagnose::magnitude;
 use crate::gguf::Tensor;
 
 /// How many places, experts or tensors a line of text lists.
@@ -17,6 +18,7 @@ pub enum Problem {
     Hole,
     AllZero,
     Absurd,
+    BeyondF16,
     DeadExperts,
     ZeroRows,
 }
@@ -44,6 +46,9 @@ pub struct Finding {
     /// For absurd scales, a bound on nearly all others.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ordinary: Option<f32>,
+    /// For weights beyond F16, the largest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub largest: Option<f32>,
     #[serde(skip)]
     pub(super) noun: &'static str,
 }
@@ -71,7 +76,7 @@ impl Finding {
     pub(super) fn new(tensor: &Tensor, problem: Problem) -> Self {
         Self {
             problem,
-            fault: problem < Problem::DeadExperts,
+            fault: problem < Problem::BeyondF16,
             tensor: tensor.name.clone(),
             kind: tensor.kind.name,
             file: tensor.shard.path().display().to_string(),
@@ -80,8 +85,17 @@ impl Finding {
             experts: Vec::new(),
             other_tensors: Vec::new(),
             ordinary: None,
+            largest: None,
             noun: if tensor.kind.is_quantized() { "scale" } else { "value" },
         }
+    }
+
+    /// What a run says of the notes on a sound file's zeros. It tells of weights beyond F16 with its other overflows.
+    pub fn warning(all: &[Self]) -> Option<String> {
+        let notes: Vec<_> = all.iter().filter(|finding| finding.problem > Problem::BeyondF16).collect();
+        let listed = crate::diagnose::list(notes.iter().map(|note| note.to_string()), notes.len(), 3, "\n  ");
+        (!notes.is_empty() && all.iter().all(|finding| !finding.fault))
+            .then(|| format!("some weights are zero, as they may be in a sound model:\n  {listed}"))
     }
 
     /// The expert of the first place.
@@ -111,6 +125,10 @@ impl fmt::Display for Finding {
                 }
                 write!(out, ": the download may be incomplete")?;
             }
+            Problem::BeyondF16 => {
+                let largest = magnitude(self.largest.unwrap_or(0.0));
+                write!(out, "weights reach {largest}, which an engine that converts them to F16 cannot hold")?;
+            }
             Problem::AllZero => write!(out, "is all zero")?,
             Problem::ZeroRows => write!(out, "{count} zero row{plural}")?,
             Problem::DeadExperts => {
@@ -136,6 +154,5 @@ impl fmt::Display for Place {
 }
 
 fn list(items: impl Iterator<Item = String>, total: usize, separator: &str) -> String {
-    let rest = (total > LISTED).then(|| format!("and {} more", total - LISTED));
-    items.take(LISTED).chain(rest).collect::<Vec<_>>().join(separator)
+    crate::diagnose::list(items, total, LISTED, separator)
 }

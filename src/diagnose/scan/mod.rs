@@ -11,6 +11,7 @@ mod verdict;
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
@@ -65,9 +66,25 @@ impl Scanner {
 
     /// Reads and scans whatever was never fed, and gives the findings as [`scan_model`] does.
     pub fn finish(self) -> Result<Vec<Finding>> {
-        self.tensors.par_iter().try_for_each(Watched::read_unseen)?;
+        self.finish_some(|_| true, |_| Ok(()))
+    }
+
+    /// The same, but an unfinished tensor is left out unless it is `wanted` or has shown a non-finite number.
+    /// `progress` hears the share that has been read, and its error ends the scan.
+    pub fn finish_some(
+        self,
+        wanted: impl Fn(&Tensor) -> bool,
+        progress: impl Fn(f64) -> Result<()> + Sync,
+    ) -> Result<Vec<Finding>> {
+        let is_damaged = |watched: &Watched| watched.survey.lock().expect("no scan panicked").has_non_finite();
+        let read: Vec<_> = self.tensors.iter().filter(|own| wanted(&own.tensor) || is_damaged(own)).collect();
+        let (total, done) = (read.iter().map(|own| own.unseen_bytes()).sum::<usize>(), AtomicUsize::new(0));
+        let count = |bytes| progress((done.fetch_add(bytes, Relaxed) + bytes) as f64 / total as f64);
+        read.par_iter().try_for_each(|watched| watched.read_unseen(count))?;
         let surveyed = |watched: Watched| {
-            let survey = watched.survey.into_inner().expect("no scan panicked");
+            let is_whole = watched.unseen_bytes() == 0;
+            let survey =
+                if is_whole { watched.survey.into_inner().expect("no scan panicked") } else { Survey::default() };
             Surveyed { tensor: watched.tensor, shape: watched.shape, survey }
         };
         let mut tensors: Vec<_> = self.tensors.into_iter().map(surveyed).collect();
@@ -108,8 +125,12 @@ impl Watched {
         claimed
     }
 
+    fn unseen_bytes(&self) -> usize {
+        self.unseen.lock().expect("no scan panicked").iter().map(Range::len).sum::<usize>() * self.shape.group_bytes
+    }
+
     /// Reading into a buffer, and not through the mapping, keeps the process small and makes a failed read an error.
-    fn read_unseen(&self) -> Result<()> {
+    fn read_unseen(&self, count: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
         let (size, unseen) = (self.shape.group_bytes, self.unseen.lock().expect("no scan panicked").clone());
         let step = PIECE_BYTES.div_ceil(size);
         let pieces = unseen.into_par_iter().flat_map(|groups| {
@@ -119,7 +140,7 @@ impl Watched {
             buffer.resize(groups.len() * size, 0);
             self.tensor.read_at(groups.start * size, buffer)?;
             self.feed(groups.start * size, buffer);
-            Ok(())
+            count(buffer.len())
         })
     }
 }

@@ -1,8 +1,11 @@
 //! Judges one tensor by its counts, and finds the places of what is wrong with it.
 
+use rayon::prelude::*;
+
 use super::Surveyed;
 use super::finding::{ExpertCount, Finding, Place, Problem};
 use super::survey::{NON_FINITE, Tally, exponent};
+use crate::backend::F16_MAX;
 use crate::gguf::Tensor;
 use crate::quant::Scale;
 
@@ -47,7 +50,30 @@ pub(super) fn findings(surveyed: &Surveyed) -> Vec<Finding> {
         non_finite.places.push(Place { offset, value: format!("{own}"), ..Place::default() });
         non_finite.count += 1;
     }
-    [non_finite, absurd].into_iter().chain(zeros(surveyed, &total)).filter(|finding| finding.count > 0).collect()
+    let large = (non_finite.count + absurd.count == 0).then(|| beyond_f16(tensor, &total)).flatten();
+    let all = [non_finite, absurd].into_iter().chain(large).chain(zeros(surveyed, &total));
+    all.filter(|finding| finding.count > 0).collect()
+}
+
+/// Only a matrix with a scale that could reach so far is decoded.
+fn beyond_f16(tensor: &Tensor, total: &Tally) -> Option<Finding> {
+    let largest_code = match tensor.kind {
+        kind if !kind.is_quantized() => 1.0,
+        kind if kind.block <= 64 && kind.row_header == 0 => 128.0,
+        _ => 32_768.0,
+    };
+    let top = total.scales.keys().map(|&(_, exponent)| exponent).max()?;
+    if tensor.rows() == 1 || top < exponent(F16_MAX / largest_code) {
+        return None;
+    }
+    let rows = tensor.stored_rows();
+    let of_row = |weights: &mut Vec<f32>, row| {
+        rows.decode(row, weights);
+        (weights.iter().filter(|weight| weight.abs() > F16_MAX).count(), crate::diagnose::largest(weights))
+    };
+    let each = (0..tensor.rows()).into_par_iter().map_init(|| vec![0.0; rows.columns], of_row);
+    let (count, largest) = each.reduce(|| (0, 0.0), |a, b| (a.0 + b.0, a.1.max(b.1)));
+    Some(Finding { count, largest: Some(largest), ..Finding::new(tensor, Problem::BeyondF16) })
 }
 
 fn record(finding: &mut Finding, Surveyed { tensor, shape, .. }: &Surveyed, group: usize, scale: Scale) {
