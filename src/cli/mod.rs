@@ -4,11 +4,15 @@
 //! settings, calls [`crate::commands`], and reports through its [`Session`].
 
 mod check;
+mod compare;
 mod completions;
 mod faults;
 pub mod flag;
+mod gates;
 mod given;
 mod imatrix;
+mod logits;
+mod pages;
 mod perplexity;
 mod session;
 pub mod settings;
@@ -32,6 +36,7 @@ pub use status::{Status, Usage};
 pub static COMMANDS: &[&Subcommand] = &[
     &perplexity::COMMAND,
     &check::COMMAND,
+    &compare::COMMAND,
     &imatrix::COMMAND,
     // One command a line.
     &completions::COMMAND,

@@ -3,12 +3,13 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use serde_json::json;
 
+use super::gates::{GATES, Gates};
+use super::logits::{self, Logits};
 use super::{Given, Session, Subcommand, settings, table};
 use crate::commands::{Model, RunSettings, Runner, Scoring, TextSettings};
 use crate::engine::Machine;
-use crate::metrics::perplexity::{Chunking, Perplexity};
+use crate::metrics::perplexity::{Chunk, Chunking, Perplexity};
 use crate::report::perplexity::{Layout, chunks_json, final_line, running_value, write_per_token};
 
 pub static COMMAND: Subcommand = Subcommand {
@@ -19,6 +20,7 @@ pub static COMMAND: Subcommand = Subcommand {
         &table::TEXT,
         &table::DEVICES,
         &table::PERPLEXITY,
+        &GATES,
         &table::MODEL,
         &table::TASKS,
         &table::WITHOUT_EFFECT,
@@ -30,22 +32,30 @@ pub static COMMAND: Subcommand = Subcommand {
 const USUAL_TOKENS: usize = 300_000;
 
 fn run(given: &Given, session: &Session) -> Result<()> {
-    let (run, model, chunking) = (settings::run(given)?, settings::model(given)?, settings::chunking(given)?);
+    let run =
+        if given.path("--kl-divergence-base").is_some() { settings::fine_run(given)? } else { settings::run(given)? };
+    let (model, chunking) = (settings::model(given)?, settings::chunking(given)?);
     if given.has("--list-devices") {
         return session.console.line(&Machine::discover(&run.hardware)?.to_string());
     }
     if let Some(tasks) = super::tasks::settings(given)? {
+        Gates::read(given, 0)?;
         return super::tasks::run(given, session, &tasks);
     }
     let layout = if given.get("--ppl-output-type")?.unwrap_or(0) == 0 { Layout::List } else { Layout::Columns };
+    let (logits, is_dry) = (Logits::of(given, session)?, given.has("--dry-run"));
+    let has_base = matches!(logits, Logits::Read(_));
+    let gates = Gates::read(given, if has_base { 3 } else { 1 })?;
     let path = settings::model_path(given, session)?;
-    let text = if given.has("--dry-run") { settings::optional_text(given) } else { Some(settings::text(given)?) };
+    let text = if is_dry || has_base { settings::optional_text(given) } else { Some(settings::text(given)?) };
     let model = Model::open(&path, &model)?;
     session.json.set("model", session.describe(&model));
-    match text {
-        Some(text) if !given.has("--dry-run") => score(session, &model, &text, chunking, &run, layout),
-        text => dry_run(session, &model, text, chunking, &run),
+    match (&logits, text) {
+        (Logits::Read(path), _) => logits::read(given, session, &model, path, &run)?,
+        (_, Some(text)) if !is_dry => score(session, &model, &text, chunking, &run, layout, &logits)?,
+        (_, text) => dry_run(session, &model, text, chunking, &run)?,
     }
+    if is_dry { Ok(()) } else { Ok(gates.check(&session.json.document())?) }
 }
 
 fn dry_run(
@@ -76,6 +86,7 @@ fn score(
     chunking: Chunking,
     run: &RunSettings,
     layout: Layout,
+    logits: &Logits,
 ) -> Result<()> {
     let (Session { console, json, .. }, started) = (session, Instant::now());
     tracing::info!("perplexity: tokenizing the input ..");
@@ -83,14 +94,12 @@ fn score(
     session.add_timing("prepare", started.elapsed());
     let Scoring { tokens, plan, runner, .. } = &scoring;
     let (arithmetic, window) = (runner.arithmetic(plan), chunking.window());
-    json.set(
-        "settings",
-        json!({
-            "ctx": chunking.context, "stride": chunking.stride, "first_chunk": chunking.skipped + 1,
-            "chunks": plan.samples.len(), "precision": run.hardware.precision, "arithmetic": arithmetic,
-            "threads": run.hardware.threads, "bos": tokens.bos, "escape": text.escape, "parse_special": text.parse_special,
-        }),
-    );
+    session.describe_run(runner, plan, &chunking);
+    json.update("settings", |settings| {
+        settings["bos"] = tokens.bos.into();
+        settings["escape"] = text.escape.into();
+        settings["parse_special"] = text.parse_special.into();
+    });
     json.set("text_hash", &tokens.text_hash);
     json.set("tokens_hash", &tokens.hash);
     json.set("tokens", tokens.ids.len());
@@ -98,10 +107,14 @@ fn score(
     tracing::info!("perplexity: calculating perplexity over {} chunks, n_ctx={window}", plan.samples.len());
 
     let (mut so_far, started) = (Perplexity::default(), Instant::now());
-    let outcome = scoring.run(|chunk| {
+    let on_chunk = |chunk: &Chunk| {
         so_far.chunks.push(chunk.clone());
         console.print(&running_value(chunk, &chunking, layout))
-    });
+    };
+    let outcome = match logits {
+        Logits::Write(file) => logits::write(session, &scoring, file, on_chunk),
+        _ => scoring.run(on_chunk),
+    };
     json.set("partial", outcome.is_err());
     json.set("ppl", outcome.as_ref().ok().map(|result| result.estimate().perplexity()));
     json.set("error", outcome.as_ref().ok().map(|result| result.estimate().error()));

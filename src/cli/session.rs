@@ -1,22 +1,25 @@
 //! What every command reports through: the console, the JSON document, and the files that were asked for.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::{Given, Status, Usage};
-use crate::commands::{Model, Monitor, RunReport};
+use crate::commands::{Model, Monitor, RunReport, Runner};
 use crate::engine::{Phase, Profiler};
+use crate::metrics::perplexity::Chunking;
 use crate::placement::Plan;
-use crate::report::{Console, Json, OutputFile, Verbosity, bytes, printable};
+use crate::report::{Console, Json, OutputFile, Table, Verbosity, bytes, printable};
 
 pub struct Session {
     pub console: Console,
     /// Written at the end, however the command ends.
     pub json: Json,
+    /// For `--markdown` and `--html`.
+    pub(super) tables: Mutex<Vec<Table>>,
     interrupted: Arc<AtomicBool>,
     reports: Vec<(&'static str, OutputFile)>,
     started: Instant,
@@ -28,7 +31,16 @@ pub struct Session {
 impl Session {
     pub(super) fn new(command: &str, interrupted: Arc<AtomicBool>) -> Self {
         let (console, json) = (Console::default(), Json::new(command));
-        Self { console, json, interrupted, reports: vec![], started: Instant::now(), replay: None, profiler: None }
+        Self {
+            console,
+            json,
+            tables: Mutex::default(),
+            interrupted,
+            reports: vec![],
+            started: Instant::now(),
+            replay: None,
+            profiler: None,
+        }
     }
 
     /// The file that a report flag names, which was found writable before the command started.
@@ -47,6 +59,17 @@ impl Session {
             "path": path, "name": name, "architecture": architecture, "layers": layers, "bytes": size,
             "weights": model.weights(), "bits_per_weight": bits,
         })
+    }
+
+    /// Says in the JSON what a run over chunks of a text scores, and how.
+    pub fn describe_run(&self, runner: &Runner, plan: &Plan, chunking: &Chunking) {
+        let hardware = &runner.settings.hardware;
+        let settings = json!({
+            "ctx": chunking.context, "stride": chunking.stride, "first_chunk": chunking.skipped + 1,
+            "chunks": plan.samples.len(), "precision": hardware.precision, "arithmetic": runner.arithmetic(plan),
+            "noise_floor": runner.noise_floor(plan), "threads": hardware.threads,
+        });
+        self.json.set("settings", settings);
     }
 
     /// Adds seconds to `timings` in the JSON, which are also the phases of `--profile`.

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::{Given, Session, Usage};
 use crate::arch::{Options, RopeOverrides};
+use crate::backend::Precision;
 use crate::commands::{Checks, ModelSettings, Monitor, RunSettings, TextSettings, TextSource};
 use crate::engine::Hardware;
 use crate::gguf::Value;
@@ -144,6 +145,13 @@ pub fn chunking(given: &Given) -> Result<Chunking> {
     Ok(chunking)
 }
 
+/// The same for a file that has recorded chunks, whose context and first chunk are the defaults.
+pub fn chunking_within(given: &Given, recorded: Chunking) -> Result<Chunking> {
+    let (asked, is_given) = (chunking(given)?, |name| !given.all(name).is_empty());
+    let context = if is_given("--ctx-size") { asked.context } else { recorded.context };
+    Ok(Chunking { context, skipped: if is_given("--first-chunk") { asked.skipped } else { recorded.skipped }, ..asked })
+}
+
 /// `-tb` or `-t`. As in llama.cpp, 0 or less is all cores.
 pub fn threads(given: &Given) -> Result<usize> {
     let positive = |name| anyhow::Ok(given.count(name)?.filter(|&count| count > 0));
@@ -167,6 +175,13 @@ pub fn run(given: &Given) -> Result<RunSettings> {
         trace: given.path("--trace").is_some(),
     };
     Ok(RunSettings { hardware, placement, checks })
+}
+
+/// The same for measuring KL divergence, where the default arithmetic is the fine one.
+pub fn fine_run(given: &Given) -> Result<RunSettings> {
+    let mut run = run(given)?;
+    run.hardware.precision = given.variant("--precision")?.unwrap_or(Precision::Fine);
+    Ok(run)
 }
 
 fn placement(given: &Given) -> Result<placement::Settings> {

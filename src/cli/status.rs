@@ -1,5 +1,6 @@
 //! How a command ended: the exit status, and `status` in the JSON.
 
+use super::gates::Exceeded;
 use crate::commands::Cancelled;
 use crate::diagnose::Fault;
 
@@ -18,6 +19,8 @@ pub enum Status {
     Usage = 2,
     /// Non-finite values or damaged weights.
     Fault = 3,
+    /// A sound result is beyond a gate.
+    Threshold = 4,
     Interrupted = 130,
 }
 
@@ -27,6 +30,7 @@ impl Status {
             _ if error.is::<Usage>() => Self::Usage,
             _ if error.is::<Cancelled>() => Self::Interrupted,
             _ if error.is::<Fault>() => Self::Fault,
+            _ if error.is::<Exceeded>() => Self::Threshold,
             _ => Self::Error,
         }
     }

@@ -122,7 +122,9 @@ pub const PERPLEXITY: Group = Group {
         report("--trace", "Write each layer's ranges and each expert's token count, as JSON"),
         switch("-dr --dry-run", "Print what each device would hold, from the header alone").prominent(),
         switch("--list-devices", "Print the devices and their memory"),
-        refused("--kl-divergence --kl-divergence-base --save-all-logits", "this version has no KL divergence"),
+        value("--kl-divergence-base --save-all-logits", "FILE", "Write llama.cpp's file of logits; see also `compare`"),
+        switch("--kl-divergence", "Read that file instead, and measure the KL divergence from it"),
+        switch("--overwrite", "Let --kl-divergence-base replace an existing file"),
     ],
 };
 

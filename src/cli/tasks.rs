@@ -18,10 +18,10 @@ const MODES: [(&str, Mode, usize); 3] = [
 ];
 
 /// Flags that llama-perplexity takes with a task, and that do not change its score.
-const IDLE: &[&str] = &["--ctx-size", "--chunks", "--ppl-stride", "--ppl-output-type"];
+const IDLE: &[&str] = &["--ctx-size", "--chunks", "--ppl-stride", "--ppl-output-type", "--kl-divergence"];
 
 /// Flags that ask for something that a task run cannot deliver.
-const FOR_TEXTS: &[&str] = &["--per-token", "--first-chunk"];
+const FOR_TEXTS: &[&str] = &["--per-token", "--first-chunk", "--kl-divergence-base"];
 
 /// None if no task mode is asked for.
 pub(super) fn settings(given: &Given) -> Result<Option<TaskSettings>> {

@@ -42,6 +42,14 @@ pub struct Tokens {
     pub hash: String,
 }
 
+impl Tokens {
+    /// Tokens that a file has recorded. Their text's hash is empty.
+    pub fn without_text(ids: Vec<u32>, bos: Option<u32>) -> Self {
+        let id_bytes: Vec<u8> = ids.iter().flat_map(|id| id.to_le_bytes()).collect();
+        Self { ids, bos, text_hash: String::new(), hash: hash(&id_bytes) }
+    }
+}
+
 impl TextSettings {
     pub fn new(source: TextSource) -> Self {
         Self { source, escape: false, parse_special: false }
@@ -70,8 +78,7 @@ impl TextSettings {
                 printable(token)
             );
         }
-        let id_bytes: Vec<u8> = ids.iter().flat_map(|id| id.to_le_bytes()).collect();
-        let tokens = Tokens { ids, bos: tokenizer.bos(), text_hash: hash(&text), hash: hash(&id_bytes) };
+        let tokens = Tokens { text_hash: hash(&text), ..Tokens::without_text(ids, tokenizer.bos()) };
         let known = if tokens.text_hash == STANDARD_TEXT { " (the standard wiki.test.raw)" } else { "" };
         let escapes = if self.escape { "expanded" } else { "left as they are" };
         tracing::info!("text: {} bytes, hash {:.16}{known}, escapes {escapes}", text.len(), tokens.text_hash);
@@ -82,6 +89,6 @@ impl TextSettings {
     }
 }
 
-fn hash(bytes: &[u8]) -> String {
+pub(super) fn hash(bytes: &[u8]) -> String {
     format!("{:032x}", xxh3_128(bytes))
 }

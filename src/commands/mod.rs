@@ -1,7 +1,7 @@
 //! The library's jobs, which the command line also uses.
 //!
 //! Open a [`Model`], prepare a [`Scoring`] of a text, and run it. A [`Monitor`] sees the progress and can cancel; logs go
-//! through `tracing`. Other jobs are built on the same [`Runner`].
+//! through `tracing`. A [`Comparison`] measures quants against a base. Other jobs are built on the same [`Runner`].
 //!
 //! ```no_run
 //! use gperplexity::commands::{Model, RunSettings, Scoring, TextSettings, TextSource};
@@ -15,8 +15,10 @@
 
 mod check;
 mod checked;
+mod compare;
 mod importance;
 mod input;
+mod logits;
 mod model;
 mod runner;
 mod score;
@@ -24,8 +26,10 @@ mod tallies;
 mod tasks;
 
 pub use check::check;
+pub use compare::{Base, Comparison, Head, Origin, Passage, Prepared};
 pub use importance::collect_imatrix;
 pub use input::{TextSettings, TextSource, Tokens};
+pub use logits::{AgainstFile, LogitsFile};
 pub use model::{Model, ModelSettings};
 pub use runner::{Cancelled, Checks, Monitor, RunReport, RunSettings, Runner};
 pub use score::Scoring;

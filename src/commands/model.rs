@@ -38,6 +38,7 @@ pub struct Model {
     pub description: arch::Model,
     /// What the first run's scan found in the file, so that later runs need none.
     pub(crate) findings: Arc<OnceLock<Vec<Finding>>>,
+    pub settings: ModelSettings,
 }
 
 impl Model {
@@ -57,7 +58,7 @@ impl Model {
                 tracing::warn!("--override-kv {} has no effect: {architecture} does not read that key", printable(key));
             }
         }
-        Ok(Self { file, description, findings: Arc::default() })
+        Ok(Self { file, description, settings: settings.clone(), findings: Arc::default() })
     }
 
     /// Builds the tokenizer, which takes a moment for a large vocabulary.

@@ -40,6 +40,16 @@ impl Json {
         change(self.fields().entry(key).or_insert(Value::Null));
     }
 
+    /// Removes a top-level field.
+    pub fn take(&self, key: &str) -> Option<Value> {
+        self.fields().shift_remove(key)
+    }
+
+    /// All fields so far.
+    pub fn document(&self) -> Value {
+        Value::Object(self.fields().clone())
+    }
+
     pub fn write(&self, to: &OutputFile) -> Result<()> {
         to.write(|out| {
             serde_json::to_writer_pretty(&mut *out, &*self.fields())?;

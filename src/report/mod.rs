@@ -2,15 +2,19 @@
 //!
 //! Results go to stdout and all else to stderr. Text that came from a user's file stays text wherever it is printed.
 
+pub mod comparison;
 mod console;
+pub mod divergence;
 mod json;
 mod output;
 pub mod perplexity;
+mod table;
 pub mod tasks;
 mod text;
 
 pub use crate::placement::bytes;
 pub use console::{Console, Verbosity};
 pub use json::Json;
-pub use output::OutputFile;
+pub use output::{LOGITS_MAGIC, OutputFile};
+pub use table::Table;
 pub use text::{csv_text, printable, shell_word};

@@ -8,6 +8,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::NamedTempFile;
 
+use super::bytes;
+
+/// How llama.cpp's base files start.
+pub const LOGITS_MAGIC: &[u8] = b"_logits_";
+
 #[derive(Clone, Debug)]
 pub struct OutputFile {
     /// As the user wrote it.
@@ -31,15 +36,36 @@ impl OutputFile {
         Ok(Self { path: path.to_owned(), target })
     }
 
-    /// The same for a report, which also never replaces a GGUF file: that may be a shard that nobody named.
+    /// The same for a report, which also never replaces a GGUF file, as that may be a shard that nobody named, or a base
+    /// file, which may be hours of work.
     pub fn for_report(path: &Path, inputs: &[impl AsRef<Path>]) -> Result<Self> {
         let output = Self::new(path, inputs)?;
-        if let Target::File(existing) = &output.target {
-            let mut magic = [0; 4];
-            let read = File::open(existing).and_then(|mut file| file.read_exact(&mut magic));
-            ensure!(read.is_err() || &magic != b"GGUF", "cannot write {}: it is a GGUF file", path.display());
-        }
+        let start = output.existing_start();
+        ensure!(!start.starts_with(b"GGUF"), "cannot write {}: it is a GGUF file", path.display());
+        ensure!(start != LOGITS_MAGIC, "cannot write {}: it is a base file", path.display());
         Ok(output)
+    }
+
+    /// Up to eight first bytes of the file that writing would replace.
+    pub fn existing_start(&self) -> Vec<u8> {
+        let mut start = vec![];
+        if let Target::File(existing) = &self.target {
+            let _ = File::open(existing).and_then(|file| file.take(8).read_to_end(&mut start));
+        }
+        start
+    }
+
+    /// What its disk has room for; none for a stream. A file that it replaces stays until it is whole.
+    pub fn free_bytes(&self) -> Result<Option<usize>> {
+        let Target::File(path) = &self.target else { return Ok(None) };
+        let disk = rustix::fs::statvfs(path.parent().unwrap_or(path));
+        let disk = disk.with_context(|| format!("cannot find the free space for {}", self.path.display()))?;
+        Ok(Some(disk.f_bavail.saturating_mul(disk.f_frsize) as usize))
+    }
+
+    pub fn ensure_room(&self, needed: usize) -> Result<()> {
+        let Some(free) = self.free_bytes()?.filter(|&free| free < needed) else { return Ok(()) };
+        bail!("cannot write {}: it needs {}, and its disk has {} free", self.path.display(), bytes(needed), bytes(free))
     }
 
     pub fn path(&self) -> &Path {
@@ -56,8 +82,8 @@ impl OutputFile {
     }
 
     /// Replaces the file by what `fill` writes, once all of that is on the disk.
-    pub fn write<T>(&self, fill: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
-        let buffered = |out: &mut dyn Write| {
+    pub fn write<T>(&self, fill: impl FnOnce(&mut (dyn Write + Send)) -> Result<T>) -> Result<T> {
+        let buffered = |out: &mut (dyn Write + Send)| {
             let mut out = BufWriter::new(out);
             let value = fill(&mut out)?;
             out.flush()?;

@@ -13,9 +13,9 @@ mod pack;
 mod product;
 mod route;
 mod rowwise;
-mod simd;
+pub(crate) mod simd;
 mod tiling;
-mod vector;
+pub(crate) mod vector;
 mod weights;
 
 use std::sync::{Arc, LazyLock};

@@ -43,7 +43,7 @@ macro_rules! vectorized {
         }
     )*};
 }
-pub(super) use vectorized;
+pub(crate) use vectorized;
 
 /// The values from `at` on, with `padding` past the end.
 #[inline(always)]
