@@ -93,7 +93,7 @@ fn experts(b: &mut Builder) -> Result<Value> {
 fn layer_embedding(b: &mut Builder, layer: usize, size: usize, embedded: Value) -> Result<()> {
     let (columns, all) = (layer * size..(layer + 1) * size, b.program.layers * size);
     let (table, looked_up) =
-        (b.bare_matrix("per_layer_token_embd", &[all, b.vocabulary])?, b.value(embedded, size, Format::Wide));
+        (b.matrix("per_layer_token_embd", &[all, b.vocabulary])?, b.value(embedded, size, Format::Wide));
     let projection = b.linear("per_layer_model_proj", b.width, all)?.take(RowRuns::of(columns.clone()));
     b.next_block();
     b.push("ple.embed", Op::Embed(Embed { table, columns, scale: (size as f32).sqrt(), output: looked_up }));

@@ -7,7 +7,7 @@ use crate::program::{Embed, Format, Op, Score, Tally, Value};
 
 /// Writes `scale` times each token's embedding to `output`.
 pub fn embed(b: &mut Builder, scale: f32, output: Value) -> Result<()> {
-    let table = b.bare_matrix("token_embd", &[b.width, b.vocabulary])?;
+    let table = b.matrix("token_embd", &[b.width, b.vocabulary])?;
     b.push("embed", Op::Embed(Embed { table, columns: 0..b.width, scale, output }));
     Ok(())
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::gguf::Tensor;
+use crate::quant::Rows;
 
 /// A choice of rows: `count` runs of `length`, the first at `first` and each `stride` after the one before. It takes
 /// the queries out of a fused matrix, or one part of each head, so that no value needs a strided view.
@@ -78,7 +79,8 @@ impl Matrix {
     /// The rows of `tokens`, decoded and cut to `columns`. This reads weights.
     pub fn look_up(&self, tokens: &[u32], columns: Range<usize>) -> Vec<f32> {
         use rayon::prelude::*;
-        let (stored, mut values) = (self.tensor.stored_rows(), vec![0.0; tokens.len() * columns.len()]);
+        let stored = Rows { scale: self.factors()[0], ..self.tensor.stored_rows() };
+        let mut values = vec![0.0; tokens.len() * columns.len()];
         let whole_row = || vec![0.0; stored.columns];
         values.par_chunks_mut(columns.len()).zip(tokens).for_each_init(whole_row, |row, (out, &token)| {
             stored.decode(token as usize, row);
