@@ -21,31 +21,33 @@ const EFFECTIVE_KEYS: &[(&str, f64)] = &[
     ("router_logit_softcapping", 0.0),
 ];
 
-/// Starts of keys that repeat a tensor's shape, serve other tools, or that llama.cpp also leaves unused here.
-const IDLE_KEYS: &[&str] = &[
-    "attention.causal",
-    "attention.head_count_kv",
-    "attention.key_length",
-    "attention.q_lora_rank",
-    "attention.sliding_window",
-    "attention.value_length",
-    "context_length",
-    "expert_",
-    "feed_forward_length",
-    "full_attention_interval",
-    "leading_dense_block_count",
-    "pooling_type",
-    "rope.",
-    "ssm.",
-    "vocab_size",
-];
+/// Keys that repeat a tensor's shape, serve other tools, or that llama.cpp also leaves unused where we do. A `*` at
+/// either end stands for any text.
+const IDLE_KEYS: &str = "\
+    attention.head_count_kv attention.key_length* attention.value_length* attention.layer_norm_epsilon \
+    attention.q_lora_rank attention.sliding_window* attention.temperature_length context_length \
+    expert_count expert_used_count expert_gating_func expert_group_count expert_group_used_count expert_weights_norm \
+    expert_shared_count *feed_forward_length full_attention_interval leading_dense_block_count \
+    rope.dimension_count* rope.dimension_sections rope.freq_base* rope.scale_linear rope.scaling.attn_factor \
+    rope.scaling.factor rope.scaling.finetuned rope.scaling.original_context_length rope.scaling.type \
+    rope.scaling.yarn_* shortconv.l_cache ssm.conv_kernel ssm.group_count ssm.inner_size ssm.state_size \
+    ssm.time_step_rank vocab_size pooling_type tensor_data_layout classifier.* vision.* audio.* *_token_id";
+
+fn is_idle(key: &str) -> bool {
+    IDLE_KEYS.split(' ').any(|idle| match (idle.strip_prefix('*'), idle.strip_suffix('*')) {
+        (Some(end), _) => key.ends_with(end),
+        (_, Some(start)) => key.starts_with(start),
+        _ => key == idle,
+    })
+}
 
 /// Ends of tensors that calibrate another engine's rounding, or serve its speculative decoding.
 const IDLE_TENSORS: &[&str] = &[".input_scale", ".k_scale", ".v_scale", "output_extra.weight"];
 
-pub(super) fn check(b: &mut Builder) -> Result<()> {
+/// Gives the architecture's keys of which nothing is known.
+pub(super) fn check(b: &Builder) -> Result<Vec<String>> {
     ensure!(b.optional("attention.causal")?.unwrap_or(true), "key {} is false", b.key_name("attention.causal"));
-    let (file, prefix) = (b.file, b.key_name(""));
+    let (file, prefix, mut unknown) = (b.file, b.key_name(""), Vec::new());
     for (name, _) in file.metadata.iter() {
         ensure!(!name.starts_with("prism.hadamard."), "key {name} marks rotated weights, which are not supported");
         let Some(key) = name.strip_prefix(&prefix).filter(|_| !b.keys_read.borrow().contains(name)) else { continue };
@@ -55,8 +57,8 @@ pub(super) fn check(b: &mut Builder) -> Result<()> {
                 value == 0.0 || value == harmless,
                 "key {name} is {value}, which is not supported for this architecture"
             );
-        } else if !IDLE_KEYS.iter().any(|start| key.starts_with(start)) {
-            b.warn(format!("key {name} is not known, and was not used"));
+        } else if !is_idle(key) {
+            unknown.push(name.to_owned());
         }
     }
     let declared: usize = b.required("block_count")?;
@@ -69,5 +71,5 @@ pub(super) fn check(b: &mut Builder) -> Result<()> {
             b.architecture
         );
     }
-    Ok(())
+    Ok(unknown)
 }

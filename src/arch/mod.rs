@@ -43,6 +43,8 @@ pub struct Model {
     pub warnings: Vec<String>,
     /// The architecture's keys that were asked for, whether or not the file has them.
     pub keys_read: BTreeSet<String>,
+    /// Those in the file that may or may not change the result. The program takes no account of them.
+    pub unknown_keys: Vec<String>,
     /// For each layer, the index of its last step and the residual stream after it.
     pub layer_ends: Vec<(usize, Value)>,
 }
@@ -56,10 +58,18 @@ pub fn describe(file: &ModelFile, options: &Options) -> Result<Model> {
         })?;
         let mut builder = Builder::new(Source::new(file, architecture), options)?;
         describe(&mut builder)?;
-        leftovers::check(&mut builder)?;
+        let unknown_keys = leftovers::check(&builder)?;
         let Builder { program, vocabulary, warnings, layer_ends, source, .. } = builder;
         let keys_read = source.keys_read.into_inner();
-        anyhow::Ok(Model { program, architecture: architecture.into(), vocabulary, warnings, keys_read, layer_ends })
+        anyhow::Ok(Model {
+            program,
+            architecture: architecture.into(),
+            vocabulary,
+            warnings,
+            keys_read,
+            unknown_keys,
+            layer_ends,
+        })
     };
     build().with_context(|| file.path.display().to_string())
 }

@@ -3,12 +3,12 @@
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::arch;
 use crate::diagnose::scan::Finding;
 use crate::gguf::{ModelFile, Value};
-use crate::report::printable;
+use crate::report::{printable, shell_word};
 use crate::tokenizer::Tokenizer;
 
 /// The keys outside an architecture's own that can change a result.
@@ -49,6 +49,15 @@ impl Model {
             file.metadata.set(key, value.clone());
         }
         let description = arch::describe(&file, &settings.options)?;
+        let is_overridden = |key: &&String| settings.overrides.iter().any(|(name, _)| name == *key);
+        if let Some(key) = description.unknown_keys.iter().find(|key| !is_overridden(key)) {
+            bail!(
+                "{}: key {key} is not known, and ignoring it could give a wrong result. If it does not change the \
+                 model's output, set it aside with --override-kv {}",
+                path.display(),
+                shell_word(format!("{key}=bool:false").as_ref())
+            );
+        }
         for warning in &description.warnings {
             tracing::warn!("{}", printable(warning));
         }

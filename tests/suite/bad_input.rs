@@ -57,6 +57,39 @@ fn a_header_that_cannot_run_is_refused() {
 }
 
 #[test]
+fn a_key_or_tensor_that_could_change_the_result_is_refused_by_name() {
+    let folder = Folder::with(MODEL);
+    let with = |key: &str, value: Value, flags: &str| {
+        let mut draft = Draft::of(MODEL);
+        draft.metadata.set(key, value);
+        draft.save(&folder.path("changed.gguf"));
+        folder.score(&format!("-m changed.gguf {flags}"))
+    };
+    for (key, value) in [
+        ("prism.hadamard.version", Value::U32(1)),
+        ("qwen3.attention.causal", Value::Bool(false)),
+        ("qwen3.rope.scaling.type", Value::string("longrope")),
+        ("qwen3.logit_scale", Value::F32(0.5)),
+        ("qwen3.rope.scaling.alpha", Value::F32(1000.0)),
+    ] {
+        with(key, value, "").ends(1).says(key);
+    }
+    let plain = folder.score("").ppl();
+    for key in ["general.novel", "qwen3.vision.block_count", "qwen3.image_token_id", "qwen3.logit_scale"] {
+        assert_eq!(with(key, Value::U32(1), "").ppl(), plain);
+    }
+    with("qwen3.novel", Value::U32(1), "").ends(1).says("--override-kv 'qwen3.novel=bool:false'");
+    assert_eq!(with("qwen3.novel", Value::U32(1), "--override-kv qwen3.novel=bool:false").ppl(), plain);
+
+    for name in ["blk.0.attn_sinks.weight", "blk.0.attn_norm.bias", "blk.9.attn_q.scale"] {
+        let mut draft = Draft::of(MODEL);
+        draft.add(name, &[1], |_| 2.0);
+        draft.save(&folder.path("changed.gguf"));
+        folder.score("-m changed.gguf").ends(1).says(name);
+    }
+}
+
+#[test]
 fn any_shard_names_the_model_and_all_missing_ones_are_listed() {
     let folder = Folder::with(MODEL);
     Draft::of(MODEL).save_shards(&folder.path("part"), 4);

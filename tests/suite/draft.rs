@@ -36,6 +36,13 @@ impl Draft {
         (layout.kind, *bytes) = (WeightType::by_id(0).unwrap(), bytemuck::cast_slice(&values).to_vec());
     }
 
+    /// Adds an F32 tensor.
+    pub fn add(&mut self, name: &str, dims: &[usize], value: impl FnMut(usize) -> f32) {
+        let values = Vec::from_iter((0..dims.iter().product()).map(value));
+        let layout = TensorLayout { name: name.into(), dims: dims.into(), kind: WeightType::by_id(0).unwrap() };
+        self.tensors.push((layout, bytemuck::cast_slice(&values).to_vec()));
+    }
+
     /// With every tensor in F32, on which llama.cpp's arithmetic is exact.
     pub fn expanded(name: &str) -> Self {
         let mut draft = Self::of(name);
