@@ -31,6 +31,7 @@ pub const SOURCE: Group = Group {
             .env("LLAMA_OFFLINE LLAMA_ARG_OFFLINE HF_HUB_OFFLINE"),
         refused("-mu --model-url", "download the file and pass it with -m, or use -hf").env("LLAMA_ARG_MODEL_URL"),
         refused("--docker-repo", "download the file and pass it with -m, or use -hf").env("LLAMA_ARG_DOCKER_REPO"),
+        refused("--shard --ple", "put every shard in the folder of the one that -m names").env("LLAMA_ARG_SHARD"),
     ],
 };
 
@@ -61,6 +62,7 @@ pub const MODEL: Group = Group {
         refused("-khad --k-cache-hadamard", CACHE_ROTATION).env("LLAMA_ARG_K_CACHE_HADAMARD"),
         refused("-vhad --v-cache-hadamard", CACHE_ROTATION).env("LLAMA_ARG_V_CACHE_HADAMARD"),
         refused("-dsa --dsa -dsatk --dsa-top-k -ictk --indexer-cache-type-k", "attention here is never sparse"),
+        refused("--attention", "attention here is always causal"),
     ],
 };
 
@@ -154,7 +156,7 @@ pub const WITHOUT_EFFECT: Group = Group {
         ignored("-smf16 --split-mode-f16 -smf32 --split-mode-f32", Takes::Nothing),
         ignored("-rtr --run-time-repack --repack -nr --no-repack", Takes::Nothing),
         ignored("-mla --mla-use -grt --graph-reduce-type -gap --graph-attn-precision", Takes::Value),
-        ignored("-cuda --cuda-params", Takes::Value),
+        ignored("-cuda --cuda-params -fdn --fused-delta-net", Takes::Value),
         // The metadata decides whether experts are chosen in groups.
         ignored("-ger --grouped-expert-routing", Takes::Nothing),
         // Batches and caches.
@@ -169,6 +171,7 @@ pub const WITHOUT_EFFECT: Group = Group {
         ignored("-fit --fit", ON_OR_OFF),
         ignored("-fitt --fit-target -fitc --fit-ctx --fit-margin -gfm --gpu-fit-margin --max-gpu", Takes::Value),
         ignored("-op --offload-policy -mea --max-extra-alloc -wgt --worst-graph-tokens", Takes::Value),
+        ignored("--moe-cache-mib --moe-cache-cpu-share", Takes::Value),
         ignored("--no-host -no-ooae --no-offload-only-active-experts -sas --scheduler-async", Takes::Nothing),
         ignored("-gr --graph-reuse -no-gr --no-graph-reuse -smgs --split-mode-graph-scheduling", Takes::Nothing),
         ignored("--numa -C --cpu-mask -Cr --cpu-range --cpu-strict --prio --poll", Takes::Value),
@@ -185,10 +188,20 @@ pub const WITHOUT_EFFECT: Group = Group {
         ignored("-lv --verbosity --log-verbosity -ld --logdir", Takes::Value),
         ignored("--log-colors", ON_OR_OFF),
         ignored("--log-prefix --no-log-prefix --log-timestamps --no-log-timestamps --perf --no-perf", Takes::Nothing),
+        ignored("--log-jsonl --no-log-jsonl --minilog --verbose-prompt -co --color", Takes::Nothing),
         // Sampling and serving.
         ignored("-s --seed --temp --temperature --top-k --top-p --min-p --repeat-penalty", Takes::Value),
         ignored("--repeat-last-n --presence-penalty --frequency-penalty --samplers --keep", Takes::Value),
         ignored("-n --predict --n-predict -a --alias --host --port -lcd --lookup-cache-dynamic", Takes::Value),
+        ignored("--sampler-seq --sampling-seq --top-nsigma --top-n-sigma --typical --typical-p --tfs", Takes::Value),
+        ignored("--xtc-probability --xtc-threshold --adaptive-target --adaptive-decay -l --logit-bias", Takes::Value),
+        ignored("--dry-multiplier --dry-base --dry-allowed-length --dry-penalty-last-n", Takes::Value),
+        ignored("--dry-sequence-breaker --dynatemp-range --dynatemp-exp", Takes::Value),
+        ignored("--mirostat --mirostat-lr --mirostat-ent --grammar --grammar-file", Takes::Value),
+        ignored("-j --json-schema -jf --json-schema-file --chat-template --chat-template-file", Takes::Value),
+        ignored("-ctkd --cache-type-k-draft --spec-draft-type-k -mm --mmproj", Takes::Value),
+        ignored("-ctvd --cache-type-v-draft --spec-draft-type-v", Takes::Value),
+        ignored("-bs --backend-sampling -cb --cont-batching -nocb --no-cont-batching --no-mmproj", Takes::Nothing),
         ignored("--jinja --perplexity --all-logits --ignore-eos", Takes::Nothing),
     ],
 };
