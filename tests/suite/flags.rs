@@ -7,7 +7,6 @@ use gperplexity::cli::flag::{Effect, Takes};
 
 use crate::binary::Folder;
 use crate::draft::Draft;
-use crate::support::outside;
 
 const MODEL: &str = "tiny-qwen3moe-Q8_0.gguf";
 
@@ -182,31 +181,6 @@ fn a_dry_run_gives_the_plan_and_needs_no_text() {
     }
     assert!(run.json["ppl"].is_null());
     folder.run("--list-devices --virtual-devices 3:100").ends(0).prints("CUDA2");
-}
-
-/// The running values of both programs, each in its exact arithmetic.
-#[test]
-fn flags_that_change_the_measurement_do_so_as_in_llama_cpp() {
-    let Some(peer) = outside("GPERPLEXITY_LLAMA_CPP") else { return };
-    let folder = Folder::with("tiny-qwen3-Q8_0.gguf");
-    let running = |program: &str, flags: &str| -> Vec<f64> {
-        let run = folder.script(&format!("{program} -m model.gguf -f text.txt -c 128 -b 128 --chunks 3 -t 1 {flags}"));
-        let values = regex::Regex::new(r"\[\d+\]([\d.]+),").unwrap();
-        values.captures_iter(&run.ends(0).stdout).map(|found| found[1].parse().unwrap()).collect()
-    };
-    let peer = format!("'{}' -ctk f32 -ctv f32 -fa off", peer.join("llama-perplexity").display());
-    for (flags, tolerance) in [
-        ("--ppl-stride 32", 2e-4),
-        ("--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 64", 2e-4),
-        ("--rope-scaling linear --rope-freq-scale 0.5 --rope-freq-base 3000", 2e-4),
-        ("-ctk q4_0", 2e-3),
-        ("-ctk q4_1", 2e-3),
-    ] {
-        let (ours, theirs) = (running("gperplexity --precision f32", flags), running(&peer, flags));
-        assert!(ours.len() == 3 && theirs.len() == 3, "{flags}: {ours:?} {theirs:?}");
-        let close = ours.iter().zip(&theirs).all(|(a, b)| (a / b - 1.0).abs() <= tolerance);
-        assert!(close, "{flags}: {ours:?} {theirs:?}");
-    }
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod engine;
 mod flags;
 mod hub;
 mod imatrix;
+mod measurement;
 mod mutations;
 mod nan;
 mod output;
