@@ -1,20 +1,13 @@
 //! Scanning a file's weights without running them.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use super::{Cancelled, Monitor};
+use super::Monitor;
 use crate::diagnose::scan::{Finding, Scanner};
 use crate::gguf::ModelFile;
 
 /// All findings, the gravest first, on the current `rayon` pool.
 /// [`Fault::of_damage`](crate::diagnose::Fault::of_damage) gives the verdict on them.
 pub fn check(file: &ModelFile, monitor: &dyn Monitor) -> Result<Vec<Finding>> {
-    Scanner::new(file).finish_some(
-        |_| true,
-        |done| {
-            ensure!(!monitor.is_cancelled(), Cancelled);
-            monitor.progress(done, "checking weights");
-            Ok(())
-        },
-    )
+    Scanner::new(file).finish_some(|_| true, |done| monitor.step(done, "checking weights"))
 }

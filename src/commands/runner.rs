@@ -58,8 +58,7 @@ pub trait Monitor: Sync {
     /// The same for work outside the engine, which ends with this error if it has been cancelled.
     fn step(&self, done: f64, activity: &str) -> Result<()> {
         self.progress(done, activity);
-        let cancelled = self.cancel_flag().is_some_and(|flag| flag.load(std::sync::atomic::Ordering::Relaxed));
-        if cancelled { Err(Cancelled.into()) } else { Ok(()) }
+        if self.is_cancelled() { Err(Cancelled.into()) } else { Ok(()) }
     }
 
     /// A run of the engine has ended, well or badly.
