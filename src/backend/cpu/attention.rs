@@ -1,92 +1,132 @@
 //! Causal attention as two matrix products with a running softmax between them.
 //!
-//! Each key head of each sequence is packed once. Blocks of queries then walk its keys a segment at a time, so no more
-//! than one segment of scores exists, whatever the context.
+//! Each key head of each sequence is packed once. Blocks of queries then walk its keys a span at a time, so no more
+//! than one span of scores exists, whatever the context.
 
 use std::ops::Range;
 
 use anyhow::Result;
-use rayon::prelude::*;
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, i32x16};
 
 use super::context::{Array, Context};
-use super::kernel::{Kernel, Operands};
+use super::kernel::{Multiplication, Operand};
 use super::memory::{Local, Scattered};
+use super::pack::{Layout, transpose};
+use super::simd::*;
 use super::vector;
 use crate::backend::Site;
 use crate::program::{Attention, Sequence};
 
 /// Also the step in which a segment of keys can be cut short.
 const QUERY_BLOCK: usize = 32;
+/// The keys whose scores exist at a time: whole segments.
+const KEY_SPAN: usize = 512;
+/// Heads are packed until they have this many words for each thread.
+const ROUND_WORDS: usize = 1 << 17;
 
 pub fn attention(context: &Context, op: &Attention) -> Result<()> {
     let (queries, keys, values) = (context.read(op.queries)?, context.read(op.keys)?, context.read(op.values)?);
     let (shared_keys, mut output) = (context.read_optional(op.shared_keys)?, context.write(op.output)?);
-    let (output, group) = (Scattered::new(&mut output), op.heads / op.kv_heads);
-    let (kernel, key_size, value_size) =
-        (context.arithmetic.kernel, queries.width / op.heads, values.width / op.kv_heads);
-    let sequences = &context.call.batch.sequences;
-    (0..sequences.len() * op.kv_heads).into_par_iter().with_max_len(1).for_each(|task| {
-        let (sequence, kv_head) = (&sequences[task / op.kv_heads], task % op.kv_heads);
-        let head = Head {
-            keys: pack_keys(kernel, sequence, (&keys, shared_keys.as_ref()), kv_head, key_size),
-            values: pack_values(kernel, sequence, &values, kv_head * value_size..(kv_head + 1) * value_size),
-            context,
-            op,
-            sequence,
-            key_size,
-            value_size,
-        };
-        let blocks = sequence.rows.len().div_ceil(QUERY_BLOCK);
-        (0..blocks * group).into_par_iter().for_each(|task| {
-            let (first, query_head) =
-                (sequence.rows.start + task / group * QUERY_BLOCK, kv_head * group + task % group);
-            let rows = first..sequence.rows.end.min(first + QUERY_BLOCK);
-            let query = |index: usize| &queries.row(first + index)[query_head * key_size..][..key_size];
-            head.attend(rows, query, |row, result| {
-                context.settle(op.output, row, result);
-                // SAFETY: each head of each row belongs to one task.
-                unsafe { output.piece((row * op.heads + query_head) * value_size, value_size) }.copy_from_slice(result);
-            });
+    let (output, group, kernel) = (Scattered::new(&mut output), op.heads / op.kv_heads, context.arithmetic.kernel);
+    let (key_size, value_size) = (queries.width / op.heads, values.width / op.kv_heads);
+    let sequences = context.call.batch.sequences.iter();
+    let mut heads = sequences.flat_map(|sequence| (0..op.kv_heads).map(move |index| (sequence, index))).peekable();
+    while heads.peek().is_some() {
+        let (mut round, mut words) = (Vec::new(), 0);
+        while let Some((sequence, index)) = heads.next_if(|_| words < ROUND_WORDS * context.team.threads) {
+            let keys = Packed::new(kernel.layout(key_size), sequence.length());
+            let values = Packed::new(kernel.layout_with(sequence.length(), kernel.segment), value_size);
+            words += keys.strips.len() + values.strips.len();
+            round.push(Head { context, op, sequence, index, keys, values });
+        }
+        let strips = round.iter_mut().flat_map(|Head { sequence, index, keys, values, .. }| {
+            let (of_keys, of_values) =
+                (keys.pieces().map(|piece| (true, piece)), values.pieces().map(|piece| (false, piece)));
+            of_values.chain(of_keys).map(|piece| (*sequence, *index, piece))
         });
-    });
+        context.team.each(strips, |(sequence, head, (is_keys, piece))| match is_keys {
+            true => pack_keys(sequence, (&keys, shared_keys.as_ref()), head, piece),
+            false => pack_values(sequence, &values, head * value_size, piece),
+        });
+        // Later queries see more keys, so they go first, and the threads end together.
+        let blocks = round.iter().flat_map(|head| {
+            let Range { start, end } = head.sequence.rows;
+            (start..end).step_by(QUERY_BLOCK).rev().map(move |first| (head, first..end.min(first + QUERY_BLOCK)))
+        });
+        context.team.each(blocks, |(head, rows)| {
+            for query_head in head.index * group..(head.index + 1) * group {
+                head.attend(
+                    rows.clone(),
+                    |row| &queries.row(row)[query_head * key_size..],
+                    |row, result| {
+                        context.settle(op.output, row, result);
+                        // SAFETY: each head of each row belongs to one task.
+                        unsafe { output.piece((row * op.heads + query_head) * value_size, value_size) }
+                            .copy_from_slice(result);
+                    },
+                );
+            }
+        });
+    }
     Ok(())
 }
 
-fn pack_keys(
-    kernel: Kernel,
-    sequence: &Sequence,
-    (own, shared): (&Array, Option<&Array>),
-    head: usize,
-    size: usize,
-) -> Local {
-    let (layout, own_size) = (kernel.layouts(size).1, size - shared.map_or(0, |shared| shared.width));
-    let (mut strips, mut keys) = (Local::new(layout.size_of(sequence.length())), Local::new(layout.lanes * size));
-    for (first, strip) in (0..).step_by(layout.lanes).zip(strips.chunks_mut(layout.size())) {
-        let positions = first..sequence.length().min(first + layout.lanes);
-        for (row, key) in positions.clone().map(|position| sequence.row_at(position)).zip(keys.chunks_mut(size)) {
-            key[..own_size].copy_from_slice(&own.row(row)[head * own_size..][..own_size]);
-            key[own_size..].copy_from_slice(shared.map_or(&[], |shared| shared.row(row)));
-        }
-        layout.pack_all(positions.len(), |index| &keys[index * size..][..size], strip);
+/// The keys or the values of one head.
+struct Packed {
+    strips: Local,
+    layout: Layout,
+    count: usize,
+}
+
+/// The strips that one task packs.
+struct Piece<'a> {
+    strips: &'a mut [f32],
+    layout: Layout,
+    vectors: Range<usize>,
+}
+
+impl Packed {
+    fn new(layout: Layout, count: usize) -> Self {
+        Self { strips: Local::new(layout.strips(count)), layout, count }
     }
-    strips
+
+    fn pieces(&mut self) -> impl Iterator<Item = Piece<'_>> {
+        let (layout, count) = (self.layout, self.count);
+        let step = (16_384 / layout.depth).max(1).next_multiple_of(layout.lanes);
+        let pieces = self.strips.chunks_mut(layout.strips(step)).zip((0..).step_by(step));
+        pieces.map(move |(strips, first)| Piece { strips, layout, vectors: first..count.min(first + step) })
+    }
+
+    fn operand(&self, vectors: Range<usize>) -> Operand<'_> {
+        Operand { words: &self.strips[self.layout.strips(vectors.start)..], layout: self.layout, count: vectors.len() }
+    }
+}
+
+fn pack_keys(sequence: &Sequence, (own, shared): (&Array, Option<&Array>), head: usize, piece: Piece) {
+    let Piece { strips, layout, vectors } = piece;
+    let (own_size, mut key) = (layout.depth - shared.map_or(0, |shared| shared.width), Local::new(layout.depth));
+    layout.pack_strips(vectors.len(), strips, |index, packed| {
+        let row = sequence.row_at(vectors.start + index);
+        let own = &own.row(row)[head * own_size..][..own_size];
+        let Some(shared) = shared else { return layout.pack_row(own, packed) };
+        key[..own_size].copy_from_slice(own);
+        key[own_size..].copy_from_slice(shared.row(row));
+        layout.pack_row(&key, packed);
+    });
 }
 
 /// Here the positions are the summed axis, so the values are transposed first.
-fn pack_values(kernel: Kernel, sequence: &Sequence, values: &Array, columns: Range<usize>) -> Local {
-    let length = sequence.length();
-    let (layout, stride) = (kernel.layouts_with(length, kernel.segment).1, length.next_multiple_of(32) + 16);
-    let (mut strips, mut transposed) = (Local::new(layout.size_of(columns.len())), Local::new(layout.lanes * stride));
-    for (first, strip) in columns.clone().step_by(layout.lanes).zip(strips.chunks_mut(layout.size())) {
-        let columns = first..columns.end.min(first + layout.lanes);
-        for position in 0..length {
-            for (lane, &value) in values.row(sequence.row_at(position))[columns.clone()].iter().enumerate() {
-                transposed[lane * stride + position] = value;
-            }
-        }
-        layout.pack_all(columns.len(), |lane| &transposed[lane * stride..][..length], strip);
+fn pack_values(sequence: &Sequence, values: &Array, first_column: usize, piece: Piece) {
+    let Piece { strips, layout, vectors: columns } = piece;
+    let (length, stride) = (layout.depth, layout.depth.next_multiple_of(2 * LANES) + LANES);
+    let mut transposed = Local::new(columns.len() * stride);
+    for first in vectors(length) {
+        let row = |lane: usize| values.row(sequence.row_at((first + lane).min(length - 1)));
+        let rows = std::array::from_fn(|lane| &row(lane)[first_column + columns.start..][..columns.len()]);
+        transpose(rows, &mut transposed[first..], stride);
     }
-    strips
+    layout.pack_strips(columns.len(), strips, |column, packed| layout.pack_row(&transposed[column * stride..], packed));
 }
 
 /// One key head of one sequence.
@@ -94,10 +134,9 @@ struct Head<'a> {
     context: &'a Context<'a>,
     op: &'a Attention,
     sequence: &'a Sequence,
-    keys: Local,
-    values: Local,
-    key_size: usize,
-    value_size: usize,
+    index: usize,
+    keys: Packed,
+    values: Packed,
 }
 
 impl Head<'_> {
@@ -109,55 +148,79 @@ impl Head<'_> {
 
     fn attend<'q>(&self, rows: Range<usize>, query: impl Fn(usize) -> &'q [f32], finish: impl Fn(usize, &mut [f32])) {
         let (kernel, count, scale) = (self.context.arithmetic.kernel, rows.len(), self.op.scale);
-        let (of_queries, of_keys) = kernel.layouts(self.key_size);
-        let (of_shares, of_values) = kernel.layouts_with(self.sequence.length(), kernel.segment);
-        let (score_stride, sum_stride) = (kernel.segment + 16, self.value_size.next_multiple_of(kernel.columns));
-        let mut queries = Local::new(of_queries.size_of(count));
+        let (of_queries, value_size) = (self.keys.layout, self.values.count);
+        let (score_stride, sum_stride) = (KEY_SPAN + LANES, value_size.next_multiple_of(kernel.lanes));
+        let mut queries = Local::new(QUERY_BLOCK * of_queries.row());
         let (mut scores, mut sums) = (Local::new(QUERY_BLOCK * score_stride), Local::new(QUERY_BLOCK * sum_stride));
-        let mut shares = Local::new(QUERY_BLOCK * (1 + of_shares.words(kernel.segment)));
+        let mut shares = Local::new(QUERY_BLOCK * kernel.layout_with(KEY_SPAN, kernel.segment).row());
         let (mut tops, mut totals) = ([f32::MIN; QUERY_BLOCK], [0.0; QUERY_BLOCK]);
-        of_queries.pack_all(count, query, &mut queries);
+        for (row, packed) in rows.clone().zip(queries.chunks_mut(of_queries.row())) {
+            of_queries.pack_row(query(row), packed);
+        }
 
-        let seen = self.visible(rows.start).start..self.visible(rows.end - 1).end;
-        let segments = seen.start / kernel.segment..seen.end.div_ceil(kernel.segment);
-        for segment in segments.clone() {
-            let keys = segment * kernel.segment..seen.end.min((segment + 1) * kernel.segment);
-            let strips = &self.keys[of_keys.size_of(keys.start)..];
-            kernel.multiply(self.key_size, (&queries, count), (strips, keys.len()), &mut scores, score_stride);
-            let later = segment > segments.start;
+        let seen = self.visible(rows.start).start / kernel.segment * kernel.segment..self.visible(rows.end - 1).end;
+        for first in seen.clone().step_by(KEY_SPAN) {
+            let (keys, add) = (first..seen.end.min(first + KEY_SPAN), first > seen.start);
+            let left = Operand { words: &queries, layout: of_queries, count };
+            kernel.multiply(Multiplication::new(left, self.keys.operand(keys.clone()), &mut scores, score_stride));
+            let layout = kernel.layout_with(keys.len().next_multiple_of(LANES), kernel.segment);
             for (index, scores) in scores.chunks_mut(score_stride).take(count).enumerate() {
                 let visible = self.visible(rows.start + index);
-                let [start, end] =
-                    [visible.start, visible.end].map(|edge| edge.clamp(keys.start, keys.end) - keys.start);
-                scores[..start].fill(0.0);
-                scores[end..keys.len()].fill(0.0);
-                let scores = &mut scores[start..end];
-                self.context.watch(Site::Sums, rows.start + index, scores);
-                let top = tops[index].max(vector::maximum(scores));
-                if later && top > tops[index] {
+                let [start, end] = [visible.start, visible.end].map(|edge| edge.clamp(keys.start, keys.end) - first);
+                let (magnitude, top, total) = softmax(&mut scores[..layout.depth], start..end, tops[index], scale);
+                self.context.note(Site::Sums, rows.start + index, magnitude);
+                if add && top > tops[index] {
                     let shrink = ((tops[index] - top) * scale).exp();
                     totals[index] *= shrink;
                     vector::scale(&mut sums[index * sum_stride..][..sum_stride], shrink, None);
                 }
-                tops[index] = top;
-                totals[index] += vector::exponentiate(scores, top, scale);
+                (tops[index], totals[index]) = (top, totals[index] + total);
             }
-            let layout = kernel.layouts_with(keys.len(), kernel.segment).0;
-            layout.pack_all(count, |index| &scores[index * score_stride..][..keys.len()], &mut shares);
-            let operands = Operands {
-                left: &shares,
-                left_stride: layout.size(),
-                right: &self.values[of_values.offset(segment)..],
-                right_stride: of_values.size(),
-                rows: count,
-                columns: self.value_size,
-                words: layout.words(keys.len()),
-            };
-            kernel.multiply_segment(&operands, &mut sums, sum_stride, later);
+            for (scores, packed) in scores.chunks(score_stride).zip(shares.chunks_mut(layout.row())).take(count) {
+                layout.pack_row(scores, packed);
+            }
+            let (left, right) = (Operand { words: &shares, layout, count }, self.values.operand(0..value_size));
+            let job = Multiplication::new(left, right, &mut sums, sum_stride);
+            kernel.multiply(Multiplication { first_segment: first / kernel.segment, add, ..job });
         }
         for ((row, sums), total) in rows.zip(sums.chunks_mut(sum_stride)).zip(totals) {
-            vector::scale(&mut sums[..self.value_size], total.recip(), None);
-            finish(row, &mut sums[..self.value_size]);
+            vector::scale(&mut sums[..value_size], total.recip(), None);
+            finish(row, &mut sums[..value_size]);
         }
     }
+}
+
+vectorized! {
+    /// Turns the visible scores into `exp((score - top) * scale)`, and the others into 0. Gives the visible scores'
+    /// [`vector::magnitude`], the largest of them and `top`, which is the one used, and the sum of the results.
+    fn softmax(simd; scores: &mut [f32], visible: Range<usize>, top: f32, scale: f32) -> (u32, f32, f32) {
+        let (scores, zero) = (scores.as_chunks_mut::<LANES>().0, f32x16::splat(simd, 0.0));
+        let inner = visible.start.div_ceil(LANES)..visible.end / LANES;
+        let (mut magnitude, mut largest, mut total) = (i32x16::splat(simd, 0), f32x16::splat(simd, top), zero);
+        for (index, scores) in scores.iter().enumerate() {
+            let x = f32x16::load_array_ref(simd, scores);
+            let [sized, ranked] = match inner.contains(&index) {
+                true => [x, x],
+                false => [masked(x, index, &visible, zero), masked(x, index, &visible, largest)],
+            };
+            (magnitude, largest) = (magnitude.max(magnitude_bits(sized)), largest.max(ranked));
+        }
+        let top = largest.reduce_max();
+        for (index, scores) in scores.iter_mut().enumerate() {
+            let mut share = exp(simd, (f32x16::load_array_ref(simd, scores) - top) * scale);
+            if !inner.contains(&index) {
+                share = masked(share, index, &visible, zero);
+            }
+            total += share;
+            share.store_array(scores);
+        }
+        (magnitude.reduce_max() as u32, top, total.reduce_sum())
+    }
+}
+
+/// The `index`th vector of a row, with `other` in the lanes that are not visible.
+#[inline(always)]
+fn masked<S: Simd>(x: f32x16<S>, index: usize, visible: &Range<usize>, other: f32x16<S>) -> f32x16<S> {
+    let positions = i32x16::from_fn(x.simd, |lane| lane as i32) + (index * LANES) as i32;
+    (positions.simd_ge(visible.start as i32) & positions.simd_lt(visible.end as i32)).select(x, other)
 }

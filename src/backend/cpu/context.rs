@@ -3,16 +3,20 @@
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use anyhow::Result;
-use rayon::prelude::*;
 
 use super::memory::{self, Local, Reading, Writing};
+use super::team::Team;
 use super::weights::Weights;
 use super::{Arithmetic, vector};
 use crate::backend::{Call, Element, F16_MAX, Place, Site};
 use crate::program::{ConstantId, Format, RowSet, Value};
 
+/// The values that a task of a light operation has.
+pub const TASK_VALUES: usize = 1 << 15;
+
 pub struct Context<'a> {
     pub call: &'a Call<'a>,
+    pub team: &'a Team,
     pub arithmetic: Arithmetic,
     /// Whether the operation's rows are the scored ones.
     scored: bool,
@@ -34,12 +38,13 @@ impl Array<'_> {
 }
 
 impl<'a> Context<'a> {
-    pub fn new(call: &'a Call<'a>, arithmetic: Arithmetic) -> Self {
+    pub fn new(call: &'a Call<'a>, team: &'a Team, arithmetic: Arithmetic) -> Self {
         let scored = call.op().writes().iter().any(|&value| call.shape(value).rows == RowSet::Scored);
         let overflows = arithmetic.narrow == Element::F16 && !call.op().matrices().iter().any(|matrix| matrix.exact);
         let (sums_limit, bad_rows) = (if overflows { F16_MAX } else { f32::MAX }, call.batch.tokens.iter());
         Self {
             call,
+            team,
             arithmetic,
             scored,
             sums_limit,
@@ -77,8 +82,13 @@ impl<'a> Context<'a> {
 
     /// Reports some of a row's values at a site.
     pub fn watch(&self, site: Site, row: usize, values: &[f32]) {
-        let (magnitude, limit) =
-            (vector::magnitude(values), if site == Site::Sums { self.sums_limit } else { f32::MAX });
+        self.note(site, row, vector::magnitude(values));
+    }
+
+    /// The same, given their [`vector::magnitude`].
+    #[inline]
+    pub fn note(&self, site: Site, row: usize, magnitude: u32) {
+        let limit = if site == Site::Sums { self.sums_limit } else { f32::MAX };
         let row = if self.scored { self.call.batch.scored[row].row } else { row };
         if magnitude > limit.to_bits() {
             self.bad_rows[row].fetch_max(!Place::new(self.call.step, site).0, Relaxed);
@@ -92,20 +102,26 @@ impl<'a> Context<'a> {
 
     /// Rounds part of a row of `value` as its format asks, and reports it.
     pub fn settle(&self, value: Value, row: usize, values: &mut [f32]) {
-        if self.call.shape(value).format == Format::Narrow {
-            vector::round(values, self.arithmetic.narrow);
-        }
+        vector::round(values, self.element(value));
         self.watch(Site::Output, row, values);
+    }
+
+    /// What a value is rounded to.
+    pub fn element(&self, value: Value) -> Element {
+        if self.call.shape(value).format == Format::Narrow { self.arithmetic.narrow } else { Element::F32 }
     }
 
     /// Calls `update` on each row of `output`, in parallel, and settles the row.
     pub fn each_row(&self, output: Value, update: impl Fn(usize, &mut [f32]) + Sync) -> Result<()> {
         let width = self.call.shape(output).width;
         let mut values = self.write(output)?;
-        let rows = values[..self.call.rows(output) * width].par_chunks_mut(width).enumerate();
-        rows.with_min_len(16_384 / width + 1).for_each(|(row, values)| {
-            update(row, values);
-            self.settle(output, row, values);
+        let rows = TASK_VALUES.div_ceil(width);
+        let tasks = values[..self.call.rows(output) * width].chunks_mut(rows * width).enumerate();
+        self.team.each(tasks, |(task, values)| {
+            for (row, values) in (task * rows..).zip(values.chunks_mut(width)) {
+                update(row, values);
+                self.settle(output, row, values);
+            }
         });
         Ok(())
     }

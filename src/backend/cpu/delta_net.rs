@@ -7,11 +7,10 @@
 use anyhow::Result;
 use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
-use rayon::prelude::*;
 
 use super::context::Context;
 use super::memory::{Local, Scattered};
-use super::simd::{LANES, load, store, vectorized, vectors};
+use super::simd::{LANES, load, store, unrolled, vectorized};
 use super::vector;
 use crate::program::DeltaNet;
 
@@ -31,10 +30,10 @@ pub fn delta_net(context: &Context, op: &DeltaNet) -> Result<()> {
     let (mixed, beta, alpha) = (context.read(op.mixed)?, context.read(op.beta)?, context.read(op.alpha)?);
     let (rate, bias, mut output) = (context.constant(op.rate)?, context.constant(op.bias)?, context.write(op.output)?);
     let (output, size, sequences) = (Scattered::new(&mut output), op.head_size, &context.call.batch.sequences);
-    (0..sequences.len() * op.value_heads).into_par_iter().with_max_len(1).for_each(|task| {
+    context.team.each(0..sequences.len() * op.value_heads, |task| {
         let (sequence, head) = (&sequences[task / op.value_heads], task % op.value_heads);
         let sources = [head % op.key_heads, op.key_heads + head % op.key_heads, 2 * op.key_heads + head];
-        let (mut state, mut inputs) = (Local::new(size * size.next_multiple_of(LANES)), Local::new(RUN * 3 * size));
+        let (mut state, mut inputs) = (Local::new(size * size.next_multiple_of(4 * LANES)), Local::new(RUN * 3 * size));
         state.fill(0.0);
         let rows: Vec<usize> = sequence.prefix.clone().chain(sequence.rows.clone()).collect();
         for rows in rows.chunks(RUN) {
@@ -64,28 +63,40 @@ pub fn delta_net(context: &Context, op: &DeltaNet) -> Result<()> {
 }
 
 vectorized! {
-    /// `state` is `[strip][key index][lane]`.
+    /// `state` is `[strip][key index][column]`.
     fn advance(simd; state: &mut [f32], positions: &mut [Position]) {
-        let (size, zero) = (positions[0].key.len(), f32x16::splat(simd, 0.0));
-        for (column, strip) in vectors(size).zip(state.as_chunks_mut::<LANES>().0.chunks_exact_mut(size)) {
-            let mut recalled = zero;
-            for (cell, &key) in strip.iter().zip(positions[0].key) {
-                recalled = f32x16::load_array_ref(simd, cell).mul_add(key, recalled);
+        // Each sum is one chain of dependent steps, so a strip is as wide as the registers allow.
+        match S::f32s::LEN {
+            LANES => advance_strips::<S, 4>(simd, state, positions),
+            _ => advance_strips::<S, 1>(simd, state, positions),
+        }
+    }
+}
+
+#[inline(always)]
+fn advance_strips<S: Simd, const WIDTH: usize>(simd: S, state: &mut [f32], positions: &mut [Position]) {
+    let (size, zeros) = (positions[0].key.len(), [f32x16::splat(simd, 0.0); WIDTH]);
+    let strips = state.as_chunks_mut::<LANES>().0.as_chunks_mut::<WIDTH>().0.chunks_exact_mut(size);
+    for (column, strip) in (0..size).step_by(WIDTH * LANES).zip(strips) {
+        let mut recalled = zeros;
+        for (cells, &key) in strip.iter().zip(positions[0].key) {
+            unrolled!(at < WIDTH { recalled[at] = f32x16::load_array_ref(simd, &cells[at]).mul_add(key, recalled[at]) });
+        }
+        for index in 0..positions.len() {
+            let next_key = positions[(index + 1).min(positions.len() - 1)].key;
+            let Position { query, key, ref mut values, decay, beta } = positions[index];
+            let (mut delta, mut output) = (zeros, zeros);
+            unrolled!(at < WIDTH { delta[at] = (load(simd, values, column + at * LANES) - recalled[at] * decay) * beta });
+            recalled = zeros;
+            for (((cells, &key), &query), &next_key) in strip.iter_mut().zip(key).zip(query).zip(next_key) {
+                unrolled!(at < WIDTH {
+                    let updated = f32x16::load_array_ref(simd, &cells[at]).mul_add(decay, delta[at] * key);
+                    updated.store_array(&mut cells[at]);
+                    output[at] = updated.mul_add(query, output[at]);
+                    recalled[at] = updated.mul_add(next_key, recalled[at]);
+                });
             }
-            for index in 0..positions.len() {
-                let next_key = positions[(index + 1).min(positions.len() - 1)].key;
-                let Position { query, key, values, decay, beta } = &mut positions[index];
-                let (delta, decay) = ((load(simd, values, column) - recalled * *decay) * *beta, f32x16::splat(simd, *decay));
-                let mut output = zero;
-                recalled = zero;
-                for (((cell, &key), &query), &next_key) in strip.iter_mut().zip(*key).zip(*query).zip(next_key) {
-                    let updated = f32x16::load_array_ref(simd, cell).mul_add(decay, delta * key);
-                    updated.store_array(cell);
-                    output = updated.mul_add(query, output);
-                    recalled = updated.mul_add(next_key, recalled);
-                }
-                store(output, values, column);
-            }
+            unrolled!(at < WIDTH { store(output[at], values, size.min(column + at * LANES)) });
         }
     }
 }

@@ -1,183 +1,183 @@
-//! The innermost product: strips of rows times a strip of columns, over one segment.
-//!
-//! Integer sums are exact, and each F32 sum runs in order, so a result depends on its own row and column alone.
+//! One thread's product of packed rows and strips, in an order that keeps a strip's segment in the first-level cache.
+
+use std::ops::Range;
 
 use fearless_simd::prelude::*;
-use fearless_simd::{f32x16, i16x32, i32x16};
+use fearless_simd::{f32x16, i32x16};
 
 use super::pack::Layout;
-use super::simd::{LANES, vectorized};
+use super::simd::{LANES, prefetch, unrolled, vectorized};
+use super::tile::{self, FLOATS, INTEGERS, Line, ROWS, WINOGRAD};
 
-/// Words in a segment, which keeps a strip of columns in the first-level cache.
-const SEGMENT_WORDS: usize = 256;
+/// Words in a segment.
+const SEGMENT_WORDS: usize = 128;
 
 #[derive(Clone, Copy)]
 pub struct Kernel {
     pub integer: bool,
-    /// Lanes of the left operand's strips.
-    pub rows: usize,
-    /// Lanes of the right operand's.
-    pub columns: usize,
-    /// The most values in a segment.
+    /// Lanes of the right operand's strips.
+    pub lanes: usize,
+    /// The values in a usual segment.
     pub segment: usize,
+    winograd: bool,
 }
 
-/// One segment of some strips of rows and of some strips of columns.
-pub struct Operands<'a> {
-    /// Starts at the segment in the first strip.
-    pub left: &'a [f32],
-    pub left_stride: usize,
-    pub right: &'a [f32],
-    pub right_stride: usize,
-    pub rows: usize,
-    pub columns: usize,
-    /// It may be less than the segment has.
-    pub words: usize,
+/// Packed rows, with room for whole tiles of them, or strips.
+#[derive(Clone, Copy)]
+pub struct Operand<'a> {
+    pub words: &'a [f32],
+    pub layout: Layout,
+    pub count: usize,
+}
+
+/// `sums[row * stride + column] = left[row] · right[column]`. Whole tiles of rows and vectors of columns are written.
+pub struct Multiplication<'a> {
+    pub left: Operand<'a>,
+    pub right: Operand<'a>,
+    /// The segment of `right` at which `left` starts. It may also end before `right` does.
+    pub first_segment: usize,
+    pub sums: &'a mut [f32],
+    pub stride: usize,
+    /// Whether to add to the sums.
+    pub add: bool,
+    /// For each row, or for none, where its results will go. That memory is fetched meanwhile.
+    pub destinations: &'a [*const f32],
+}
+
+impl<'a> Multiplication<'a> {
+    pub fn new(left: Operand<'a>, right: Operand<'a>, sums: &'a mut [f32], stride: usize) -> Self {
+        Self { left, right, first_segment: 0, sums, stride, add: false, destinations: &[] }
+    }
 }
 
 impl Kernel {
     pub fn new(integer: bool) -> Self {
-        let (rows, columns) = tile_shape();
-        Self { integer, rows, columns, segment: if integer { 2 * SEGMENT_WORDS } else { SEGMENT_WORDS } }
+        let segment = if integer { 2 * SEGMENT_WORDS } else { SEGMENT_WORDS };
+        Self { integer, lanes: strip_lanes(), segment, winograd: has_spare_adders() }
     }
 
-    /// The layouts of the left and the right operand. Segments are made even, with no short one at the end.
-    pub fn layouts(&self, depth: usize) -> (Layout, Layout) {
-        let count = (depth - depth / 8).div_ceil(self.segment);
-        self.layouts_with(depth, depth.div_ceil(count).next_multiple_of(2 * LANES))
+    /// Segments are made even, with no short one at the end.
+    pub fn layout(&self, depth: usize) -> Layout {
+        let count = (depth - depth / 8).div_ceil(self.segment).max(depth / self.segment);
+        self.layout_with(depth, depth.div_ceil(count).next_multiple_of(2 * LANES))
     }
 
-    pub fn layouts_with(&self, depth: usize, segment: usize) -> (Layout, Layout) {
-        let left = Layout { lanes: self.rows, depth, segment, integer: self.integer };
-        (left, Layout { lanes: self.columns, ..left })
+    pub fn layout_with(&self, depth: usize, segment: usize) -> Layout {
+        Layout { depth, segment, integer: self.integer, lanes: self.lanes }
     }
 
-    /// `sums[row * stride + column] = left[row] · right[column]` over the whole depth. Whole strips are written.
-    pub fn multiply(
-        &self,
-        depth: usize,
-        left: (&[f32], usize),
-        right: (&[f32], usize),
-        sums: &mut [f32],
-        stride: usize,
-    ) {
-        let (of_rows, of_columns) = self.layouts(depth);
-        for segment in 0..of_rows.segments() {
-            let operands = Operands {
-                left: &left.0[of_rows.offset(segment)..],
-                left_stride: of_rows.size(),
-                right: &right.0[of_columns.offset(segment)..],
-                right_stride: of_columns.size(),
-                rows: left.1,
-                columns: right.1,
-                words: of_rows.words(of_rows.values(segment).len()),
-            };
-            self.multiply_segment(&operands, sums, stride, segment > 0);
+    pub fn multiply(&self, mut job: Multiplication) {
+        for segment in 0..job.left.layout.segments() {
+            // Winograd's terms are those of whole segments.
+            let whole = job.left.layout.body(segment).len() == job.right.layout.body(job.first_segment + segment).len();
+            match (self.integer, self.winograd && whole) {
+                (false, _) => multiply_floats(&mut job, segment),
+                (true, false) => multiply_integers(&mut job, segment),
+                (true, true) => multiply_folded(&mut job, segment),
+            }
         }
     }
+}
 
-    pub fn multiply_segment(&self, operands: &Operands, sums: &mut [f32], stride: usize, add: bool) {
-        segment_product(self.integer, operands, sums, stride, add);
-    }
+/// AMD's cores with AVX-512 have four vector pipes, of which two multiply. Intel's have two.
+fn has_spare_adders() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return strip_lanes() > LANES && is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 vectorized! {
-    fn tile_shape(_simd;) -> (usize, usize) {
-        if S::f32s::LEN == LANES { (8, 2 * LANES) } else { (4, LANES) }
+    fn strip_lanes(_simd;) -> usize {
+        if S::f32s::LEN == LANES { 4 * LANES } else { LANES }
     }
 
-    fn segment_product(simd; integer: bool, operands: &Operands, sums: &mut [f32], stride: usize, add: bool) {
-        match (S::f32s::LEN == LANES, integer) {
-            (true, true) => tiles::<S, 8, 2, true>(simd, operands, sums, stride, add),
-            (true, false) => tiles::<S, 8, 2, false>(simd, operands, sums, stride, add),
-            (false, true) => tiles::<S, 4, 1, true>(simd, operands, sums, stride, add),
-            (false, false) => tiles::<S, 4, 1, false>(simd, operands, sums, stride, add),
+    fn multiply_floats(simd; job: &mut Multiplication, segment: usize) {
+        strips::<S, FLOATS>(simd, job, segment);
+    }
+
+    fn multiply_integers(simd; job: &mut Multiplication, segment: usize) {
+        strips::<S, INTEGERS>(simd, job, segment);
+    }
+
+    fn multiply_folded(simd; job: &mut Multiplication, segment: usize) {
+        strips::<S, WINOGRAD>(simd, job, segment);
+    }
+}
+
+#[inline(always)]
+fn strips<S: Simd, const METHOD: u8>(simd: S, job: &mut Multiplication, segment: usize) {
+    let Operand { layout, count, .. } = job.right;
+    for first in (0..count).step_by(layout.lanes) {
+        let columns = first..count.min(first + layout.lanes);
+        match columns.len().div_ceil(LANES) {
+            _ if S::f32s::LEN < LANES => tiles::<S, 1, 1, METHOD>(simd, job, segment, columns),
+            1 | 2 => tiles::<S, 4, 2, METHOD>(simd, job, segment, columns),
+            _ => tiles::<S, 4, 4, METHOD>(simd, job, segment, columns),
         }
     }
 }
 
 #[inline(always)]
-fn tiles<S: Simd, const ROWS: usize, const VECTORS: usize, const INTEGER: bool>(
+fn tiles<S: Simd, const WIDTH: usize, const USED: usize, const METHOD: u8>(
     simd: S,
-    operands: &Operands,
-    sums: &mut [f32],
-    stride: usize,
-    add: bool,
+    job: &mut Multiplication,
+    segment: usize,
+    columns: Range<usize>,
 ) {
-    let (columns, length, row_strips) = (VECTORS * LANES, 1 + operands.words, operands.rows.div_ceil(ROWS));
-    let share = (length * VECTORS).div_ceil(row_strips);
-    for strip in 0..operands.columns.div_ceil(columns) {
-        let right = &operands.right[strip * operands.right_stride..][..length * columns];
-        let (column_scales, right) =
-            right.as_chunks::<LANES>().0.as_chunks::<VECTORS>().0.split_first().expect("has scales");
-        let next = right.as_ptr().cast::<f32>().wrapping_add(operands.right_stride).wrapping_sub(columns);
-        for tile in 0..row_strips {
-            // The next strip comes from memory, so each tile fetches a part of it.
-            for line in tile * share..(tile + 1) * share {
-                prefetch(next.wrapping_add(line * LANES));
+    let Multiplication { left, right, first_segment, stride, .. } = *job;
+    let (body, scale, row) = (left.layout.body(segment), left.layout.scale(segment), left.layout.row());
+    let (all, lines) = (right.words.as_chunks().0.as_chunks().0, right.layout.row());
+    let (strip, start) = (columns.start / (WIDTH * LANES) * lines, right.layout.body(first_segment + segment).start);
+    let steps: &[[Line<WIDTH>; LANES]] = all[strip + start..][..body.len()].as_chunks().0;
+    let [column_scales, column_terms] = &all[strip + right.layout.scale(first_segment + segment)..][..2] else {
+        return;
+    };
+
+    // The next block of the right operand comes from memory, so each tile fetches a part of it.
+    let next = if columns.end < right.count { strip + lines + start } else { start + body.len() };
+    let (mut next, tile_count) = (all.as_ptr().wrapping_add(next).cast::<f32>(), left.count.div_ceil(ROWS));
+    let share = (body.len() * WIDTH).div_ceil(tile_count).min(32);
+    let (add, last) = (job.add || segment > 0, segment + 1 == left.layout.segments());
+    let mut destinations = if last { job.destinations } else { &[] }.chunks(ROWS);
+
+    for tile in 0..tile_count {
+        for _ in 0..share {
+            prefetch(next);
+            next = next.wrapping_add(LANES);
+        }
+        for destination in destinations.next().unwrap_or_default() {
+            (0..USED).for_each(|vector| prefetch(destination.wrapping_add(columns.start + vector * LANES)));
+        }
+        let rows = &left.words[tile * ROWS * row..][..ROWS * row];
+        let (mut words, mut row_scales) = ([&[][..]; ROWS], [0.0; ROWS]);
+        let mut products = [[f32x16::splat(simd, 0.0); USED]; ROWS];
+        unrolled!(index < ROWS {
+            let packed = &rows[index * row..][..row];
+            (words[index], row_scales[index]) = (packed[body.clone()].as_chunks().0, packed[scale]);
+            if columns.end == right.count && !last {
+                body.clone().step_by(LANES).for_each(|word| prefetch(packed.as_ptr().wrapping_add(word + body.len())));
             }
-            let left = &operands.left[tile * operands.left_stride..][..length * ROWS];
-            let (row_scales, left) = left.as_chunks::<ROWS>().0.split_first().expect("has scales");
-            let products = if INTEGER { integer_tile(simd, left, right) } else { float_tile(simd, left, right) };
-            for row in 0..ROWS {
-                let out = &mut sums[(tile * ROWS + row) * stride + strip * columns..][..columns];
-                for (vector, out) in out.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
-                    let scaled = products[row][vector] * f32x16::load_array_ref(simd, &column_scales[vector]);
-                    let before = if add { f32x16::load_array_ref(simd, out) } else { f32x16::splat(simd, 0.0) };
-                    scaled.mul_add(row_scales[row], before).store_array(out);
+            if METHOD == WINOGRAD {
+                let own = i32x16::splat(simd, (packed[scale + 1].to_bits() as i32).wrapping_neg());
+                unrolled!(vector < USED {
+                    let terms: i32x16<S> = f32x16::load_array_ref(simd, &column_terms[vector]).bitcast();
+                    products[index][vector] = (own - terms).bitcast();
+                });
+            }
+        });
+        let products = tile::accumulate::<S, WIDTH, USED, METHOD>(simd, words, steps, products);
+        unrolled!(index < ROWS {
+            let out = &mut job.sums[(tile * ROWS + index) * stride + columns.start..][..USED * LANES];
+            unrolled!(vector < USED {
+                let (mut product, out) = (products[index][vector], &mut out.as_chunks_mut().0[vector]);
+                if METHOD != FLOATS {
+                    let column_scales = f32x16::load_array_ref(simd, &column_scales[vector]);
+                    product = f32x16::float_from(product.bitcast::<i32x16<S>>()) * column_scales;
                 }
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn float_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
-    simd: S,
-    left: &[[f32; ROWS]],
-    right: &[[[f32; LANES]; VECTORS]],
-) -> [[f32x16<S>; VECTORS]; ROWS] {
-    let mut sums = [[f32x16::splat(simd, 0.0); VECTORS]; ROWS];
-    for (left, right) in left.as_chunks::<4>().0.iter().zip(right.as_chunks::<4>().0) {
-        for word in 0..4 {
-            for (row, sums) in sums.iter_mut().enumerate() {
-                for (vector, sum) in sums.iter_mut().enumerate() {
-                    *sum = f32x16::load_array_ref(simd, &right[word][vector]).mul_add(left[word][row], *sum);
-                }
-            }
-        }
-    }
-    sums
-}
-
-/// The compiler joins the multiplication and the addition into one instruction where VNNI has it.
-#[inline(always)]
-fn integer_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
-    simd: S,
-    left: &[[f32; ROWS]],
-    right: &[[[f32; LANES]; VECTORS]],
-) -> [[f32x16<S>; VECTORS]; ROWS] {
-    let mut sums = [[i32x16::splat(simd, 0); VECTORS]; ROWS];
-    for (left, right) in left.iter().zip(right) {
-        for (row, sums) in sums.iter_mut().enumerate() {
-            let pair: i16x32<S> = f32x16::splat(simd, left[row]).bitcast();
-            for (vector, sum) in sums.iter_mut().enumerate() {
-                *sum += pair.pairwise_dot_product(f32x16::load_array_ref(simd, &right[vector]).bitcast::<i16x32<S>>());
-            }
-        }
-    }
-    let mut floats = [[f32x16::splat(simd, 0.0); VECTORS]; ROWS];
-    for (float, sum) in floats.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
-        *float = f32x16::float_from(*sum);
-    }
-    floats
-}
-
-#[inline(always)]
-fn prefetch(_address: *const f32) {
-    // SAFETY: a prefetch reads nothing and cannot fault, whatever the address.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast());
+                let before = if add { f32x16::load_array_ref(simd, out) } else { f32x16::splat(simd, 0.0) };
+                product.mul_add(row_scales[index], before).store_array(out);
+            });
+        });
     }
 }

@@ -118,6 +118,10 @@ impl<'a> Scattered<'a> {
         Self { start: slice.as_mut_ptr(), length: slice.len(), _slice: PhantomData }
     }
 
+    pub fn address(&self, at: usize) -> *const f32 {
+        self.start.wrapping_add(at)
+    }
+
     /// # Safety
     /// Pieces that are alive at the same time must not overlap.
     #[expect(clippy::mut_from_ref, reason = "that is its purpose")]
@@ -170,12 +174,4 @@ impl Drop for Local {
     fn drop(&mut self) {
         SPARE.with_borrow_mut(|spare| spare.push(std::mem::take(&mut self.lines)));
     }
-}
-
-/// Copies on all threads.
-pub fn copy(from: &[u8], to: &mut [u8]) {
-    use rayon::prelude::*;
-    const PIECE: usize = 1 << 18;
-    assert_eq!(from.len(), to.len());
-    to.par_chunks_mut(PIECE).zip(from.par_chunks(PIECE)).for_each(|(to, from)| to.copy_from_slice(from));
 }

@@ -14,6 +14,8 @@ mod product;
 mod route;
 mod rowwise;
 pub(crate) mod simd;
+mod team;
+mod tile;
 mod tiling;
 pub(crate) mod vector;
 mod weights;
@@ -21,12 +23,12 @@ mod weights;
 use std::sync::{Arc, LazyLock};
 
 use anyhow::{Result, bail};
-use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use self::context::Context;
 use self::kernel::Kernel;
 use self::memory::HostMemory;
 pub use self::simd::instruction_set;
+use self::team::Team;
 use super::{Backend, Buffer, Call, Element, Fence, Memory, Precision, Sizes};
 use crate::gguf::Tensor;
 use crate::program::{Batch, Format, Matrix, Op, Part, Program};
@@ -35,7 +37,7 @@ use crate::program::{Batch, Format, Matrix, Op, Part, Program};
 #[derive(Clone)]
 pub struct Cpu {
     arithmetic: Arithmetic,
-    pool: Arc<ThreadPool>,
+    team: Arc<Team>,
 }
 
 #[derive(Clone, Copy)]
@@ -118,8 +120,8 @@ impl Sizes for Arithmetic {
 impl Cpu {
     /// With 0 threads, it takes one for each core.
     pub fn new(precision: Precision, threads: usize) -> Result<Self> {
-        let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("cpu-{index}")).build()?;
-        Ok(Self { arithmetic: Arithmetic::new(precision), pool: Arc::new(pool) })
+        let team = Team::new(if threads == 0 { cores() } else { threads })?;
+        Ok(Self { arithmetic: Arithmetic::new(precision), team: Arc::new(team) })
     }
 }
 
@@ -158,12 +160,12 @@ impl Backend for Cpu {
     }
 
     fn decode(&self, part: &Part, stored: &Buffer, to: &Buffer) -> Result<()> {
-        self.pool.install(|| weights::decode(self.arithmetic, part, stored, to))
+        weights::decode(&self.team, self.arithmetic, part, stored, to)
     }
 
     fn run(&self, call: &Call) -> Result<()> {
-        let context = Context::new(call, self.arithmetic);
-        self.pool.install(|| match call.op() {
+        let context = Context::new(call, &self.team, self.arithmetic);
+        match call.op() {
             Op::Embed(op) => rowwise::embed(&context, op),
             Op::Select { input, output } => rowwise::select(&context, *input, *output),
             Op::Norm(op) => rowwise::norm(&context, op),
@@ -178,7 +180,7 @@ impl Backend for Cpu {
             Op::Score(op) => product::score(&context, op),
             Op::Contrast(op) => contrast::contrast(&context, op),
             Op::Emit(_) | Op::Feed(_) => bail!("the engine moves values to and from the host"),
-        })?;
+        }?;
         context.report()
     }
 

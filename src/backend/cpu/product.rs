@@ -3,14 +3,17 @@
 use std::ops::Range;
 
 use anyhow::Result;
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, i32x16};
 
 use super::context::Context;
 use super::memory::{self, Scattered};
+use super::simd::*;
 use super::tiling::{Order, Run, Slot, Tiling};
 use super::vector;
 use super::weights::Weights;
-use crate::backend::Site;
-use crate::program::{Product, Score, Tally};
+use crate::backend::{Element, Site};
+use crate::program::{Activation, Product, Score, Tally};
 
 fn slots_of(rows: Range<usize>) -> Vec<Slot> {
     rows.map(|row| Slot { row, choice: 0 }).collect()
@@ -37,37 +40,74 @@ pub fn product(context: &Context, op: &Product) -> Result<()> {
     let (mut output, width) = (context.write(op.output)?, call.shape(op.output).width);
     let output = Scattered::new(&mut output);
 
-    let finish = |slot: Slot, columns: Range<usize>, mut sums: [&mut [f32]; 2]| {
-        for (sums, bias) in sums.iter_mut().zip(&biases).take(weights.len()) {
-            context.watch(Site::Sums, slot.row, sums);
-            if let Some(bias) = bias {
-                vector::add_scaled(sums, &bias[columns.clone()], 1.0);
-            }
-            if op.gate.is_some() {
-                vector::round(sums, context.arithmetic.narrow);
-            }
-        }
-        let [sums, gate_sums] = sums;
-        if let Some(gate) = &op.gate {
-            vector::gate(sums, gate_sums, gate.activation);
-        }
-        let start = slot.row * width + if op.accumulate { 0 } else { slot.choice * outputs };
+    let start =
+        |slot: Slot, column: usize| slot.row * width + column + if op.accumulate { 0 } else { slot.choice * outputs };
+    let (gate, element) = (op.gate.as_ref().map(|gate| gate.activation), context.element(op.output));
+    let finish = |slot: Slot, columns: Range<usize>, sums: [&mut [f32]; 2]| {
+        let weight = || combines.map_or(1.0, |routes| routes.row(slot.row)[routes.width / 2 + slot.choice]);
+        let ending = Ending {
+            biases: biases.each_ref().map(|bias| bias.as_ref().map(|bias| &bias[columns.clone()])),
+            gate: gate.map(|activation| (activation, context.arithmetic.narrow)),
+            weight: op.accumulate.then(weight),
+            element,
+        };
         // SAFETY: each column of each slot comes once. Slots share an output row only when they are combined, and then
         // one thread has the column.
-        let out = unsafe { output.piece(start + columns.start, columns.len()) };
-        if op.accumulate {
-            let weight = combines.map_or(1.0, |routes| routes.row(slot.row)[routes.width / 2 + slot.choice]);
-            vector::add_scaled(out, sums, weight);
-        } else {
-            out.copy_from_slice(sums);
-        }
-        context.settle(op.output, slot.row, out);
+        let out = unsafe { output.piece(start(slot, columns.start), columns.len()) };
+        let [of_sums, of_output] = end(&ending, [sums[0], sums[1]], out);
+        context.note(Site::Sums, slot.row, of_sums);
+        context.note(Site::Output, slot.row, of_output);
     };
+    let destination = |slot: Slot, column: usize| output.address(start(slot, column));
     let input = |slot: Slot| &input.row(slot.row)[if op.accumulate { slot.choice * depth } else { 0 }..][..depth];
     let order = if combines.is_some() { Order::Runs } else { Order::Any };
     let runs = by_expert.iter().zip(first_expert..).map(|(slots, expert)| Run { expert, slots });
-    Tiling { weights: &weights, order, input, finish }.run(runs, &mut memory::write(call.scratch)?);
+    let (team, weights) = (context.team, &weights[..]);
+    let tiling = Tiling { team, weights, order, input: &input, destination: Some(&destination), finish: &finish };
+    tiling.run(runs, &mut memory::write(call.scratch)?);
     Ok(())
+}
+
+/// What turns sums into output.
+struct Ending<'a> {
+    biases: [Option<&'a [f32]>; 2],
+    /// The second sums' activation, and what both are rounded to first.
+    gate: Option<(Activation, Element)>,
+    /// With a weight, the result is added to the output.
+    weight: Option<f32>,
+    element: Element,
+}
+
+vectorized! {
+    /// Gives the [`vector::magnitude`] of the sums and of the output.
+    fn end(simd; ending: &Ending, sums: [&[f32]; 2], out: &mut [f32]) -> [u32; 2] {
+        let &Ending { biases, gate, weight, element } = ending;
+        let (mut of_sums, mut of_output) = (i32x16::splat(simd, 0), i32x16::splat(simd, 0));
+        for at in vectors(out.len()) {
+            let mut x = biased(simd, sums[0], biases[0], at, &mut of_sums);
+            if let Some((activation, narrow)) = gate {
+                let gate = rounded(simd, biased(simd, sums[1], biases[1], at, &mut of_sums), narrow);
+                x = vector::activated(simd, gate, activation) * rounded(simd, x, narrow);
+            }
+            if let Some(weight) = weight {
+                x = x.mul_add(weight, load(simd, out, at));
+            }
+            x = rounded(simd, x, element);
+            of_output = of_output.max(magnitude_bits(x));
+            store(x, out, at);
+        }
+        [of_sums.reduce_max() as u32, of_output.reduce_max() as u32]
+    }
+}
+
+#[inline(always)]
+fn biased<S: Simd>(simd: S, sums: &[f32], bias: Option<&[f32]>, at: usize, largest: &mut i32x16<S>) -> f32x16<S> {
+    let sums = load(simd, sums, at);
+    *largest = largest.max(magnitude_bits(sums));
+    match bias {
+        Some(bias) => sums + load(simd, bias, at),
+        None => sums,
+    }
 }
 
 pub fn score(context: &Context, op: &Score) -> Result<()> {
@@ -116,6 +156,7 @@ pub fn score_rows(
     };
     let (slots, input) = (slots_of(rows), |slot: Slot| input.row(slot.row));
     let runs = [Run { expert: 0, slots: &slots }].into_iter();
-    Tiling { weights, order: Order::Columns, input, finish }.run(runs, scratch);
+    let (team, order) = (context.team, Order::Columns);
+    Tiling { team, weights, order, input: &input, destination: None, finish: &finish }.run(runs, scratch);
     Ok(())
 }

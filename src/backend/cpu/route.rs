@@ -1,21 +1,23 @@
 //! Chooses each row's experts.
 
 use anyhow::Result;
-use rayon::prelude::*;
 
-use super::context::Context;
+use super::context::{Context, TASK_VALUES};
 use super::vector;
 use crate::backend::Site;
 use crate::program::{Gating, Route};
 
 pub fn route(context: &Context, op: &Route) -> Result<()> {
     let (logits, bias) = (context.read(op.logits)?, context.optional_constant(op.selection_bias)?);
-    context.write(op.output)?.par_chunks_mut(2 * op.chosen).enumerate().with_min_len(32).for_each(|(row, out)| {
-        let (experts, weights) = out.split_at_mut(op.chosen);
-        for (slot, (expert, weight)) in choose(op, logits.row(row), bias.as_deref()).into_iter().enumerate() {
-            (experts[slot], weights[slot]) = (expert as f32, weight);
+    let rows = (TASK_VALUES / 4).div_ceil(logits.width);
+    context.team.each(context.write(op.output)?.chunks_mut(rows * 2 * op.chosen).enumerate(), |(task, routes)| {
+        for (row, out) in (task * rows..).zip(routes.chunks_mut(2 * op.chosen)) {
+            let (experts, weights) = out.split_at_mut(op.chosen);
+            for (slot, (expert, weight)) in choose(op, logits.row(row), bias.as_deref()).into_iter().enumerate() {
+                (experts[slot], weights[slot]) = (expert as f32, weight);
+            }
+            context.watch(Site::Output, row, weights);
         }
-        context.watch(Site::Output, row, weights);
     });
     Ok(())
 }

@@ -2,17 +2,18 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
-use super::kernel::Kernel;
+use super::context::TASK_VALUES;
+use super::kernel::{Kernel, Multiplication, Operand};
 use super::memory::Local;
+use super::team::Team;
+use super::tile::ROWS;
 use super::weights::Weights;
 
 const TILE_ROWS: usize = 128;
 /// Divides the vocabulary step, so that the head's sums fall into the same groups for any slab.
 const TILE_COLUMNS: usize = 256;
 /// What a task may decode at a time, in words.
-const FRESH_WORDS: usize = 1 << 16;
+const FRESH_WORDS: usize = 80 << 10;
 
 /// One row of a product.
 #[derive(Clone, Copy)]
@@ -46,56 +47,61 @@ fn round_slots() -> usize {
 
 /// The scratch, in words, for a product over `slots` slots.
 pub fn scratch_words(kernel: Kernel, depth: usize, slots: usize, experts: usize) -> usize {
-    kernel.layouts(depth).0.size_of(round_slots().min(slots + experts * kernel.rows))
+    kernel.layout(depth).row() * round_slots().min(slots + experts * ROWS)
 }
 
-pub struct Tiling<'a, Input, Finish> {
+/// Gets a slot, some columns, and each matrix's sums there; the second are empty if there is one matrix.
+pub type Finish<'a> = &'a (dyn Fn(Slot, Range<usize>, [&mut [f32]; 2]) + Sync);
+
+pub struct Tiling<'a> {
+    pub team: &'a Team,
     /// One matrix, or two of the same shape.
     pub weights: &'a [Weights<'a>],
     pub order: Order,
-    pub input: Input,
-    /// Gets a slot, some columns, and each matrix's sums there; the second are empty if there is one matrix.
+    pub input: &'a (dyn Fn(Slot) -> &'a [f32] + Sync),
+    /// The address of what `finish` will write for a slot and a column, if that is worth fetching beforehand.
+    pub destination: Option<&'a (dyn Fn(Slot, usize) -> *const f32 + Sync)>,
     /// Each column of each slot comes exactly once.
-    pub finish: Finish,
+    pub finish: Finish<'a>,
 }
 
-impl<'a, Input, Finish> Tiling<'a, Input, Finish>
-where
-    Input: Fn(Slot) -> &'a [f32] + Sync,
-    Finish: Fn(Slot, Range<usize>, [&mut [f32]; 2]) + Sync,
-{
+impl Tiling<'_> {
     pub fn run<'s>(&self, runs: impl Iterator<Item = Run<'s>>, scratch: &mut [f32]) {
-        let lanes = self.weights[0].kernel.rows;
         let (mut round, mut taken) = (Vec::new(), 0);
         for Run { expert, slots } in runs.filter(|run| !run.slots.is_empty()) {
-            for slots in slots.chunks(slots.len().div_ceil(slots.len().div_ceil(round_slots()))) {
+            for slots in slots.chunks(even(slots.len(), round_slots())) {
                 if taken + slots.len() > round_slots() {
                     self.round(&std::mem::take(&mut round), scratch);
                     taken = 0;
                 }
                 round.push(Run { expert, slots });
-                taken += slots.len().next_multiple_of(lanes);
+                taken += slots.len().next_multiple_of(ROWS);
             }
         }
         self.round(&round, scratch);
     }
 
-    fn round(&self, runs: &[Run], mut scratch: &mut [f32]) {
-        let weights = &self.weights[0];
-        let (layout, of_columns) = weights.kernel.layouts(weights.depth());
-        let mut take = |run: &Run| scratch.split_off_mut(..layout.size_of(run.slots.len())).expect("scratch was sized");
-        let mut packed: Vec<_> = runs.iter().map(|run| (run, take(run))).collect();
-        packed.par_iter_mut().for_each(|(run, strips)| {
-            let pieces = strips.par_chunks_mut(layout.size()).zip(run.slots.par_chunks(layout.lanes));
-            pieces
-                .with_min_len(4)
-                .for_each(|(strip, slots)| layout.pack_all(slots.len(), |at| (self.input)(slots[at]), strip));
+    /// Packs the runs' rows. A run's last tile is filled up with whatever the scratch holds.
+    fn pack<'s>(&self, runs: &[Run], mut scratch: &'s mut [f32]) -> Vec<&'s mut [f32]> {
+        let layout = self.weights[0].layout();
+        let (size, rows) = (layout.row(), TASK_VALUES.div_ceil(layout.depth));
+        let take = |run: &Run| scratch.split_off_mut(..size * run.slots.len().next_multiple_of(ROWS));
+        let mut packed: Vec<_> = runs.iter().map(take).map(|rows| rows.expect("scratch was sized")).collect();
+        let pieces = runs.iter().zip(&mut packed);
+        let tasks = pieces.flat_map(|(run, packed)| run.slots.chunks(rows).zip(packed.chunks_mut(rows * size)));
+        self.team.each(tasks, |(slots, packed)| {
+            for (&slot, row) in slots.iter().zip(packed.chunks_mut(size)) {
+                layout.pack_row((self.input)(slot), row);
+            }
         });
+        packed
+    }
 
-        let threads = rayon::current_num_threads();
-        let mut width = TILE_COLUMNS / self.weights.len();
-        let crowded = |width: usize| self.order == Order::Runs && weights.outputs() < 2 * threads * width;
-        while width > 64 && (crowded(width) || weights.is_stored() && of_columns.size_of(width) > FRESH_WORDS * 9 / 8) {
+    fn round(&self, runs: &[Run], scratch: &mut [f32]) {
+        let (packed, weights, threads) = (self.pack(runs, scratch), &self.weights[0], self.team.threads);
+        let (layout, mut width) = (weights.layout(), TILE_COLUMNS);
+        let crowded = |width: usize| self.order == Order::Runs && weights.outputs() < 4 * threads * width;
+        while width > 64 && (crowded(width) || weights.is_stored() && layout.strips(width) > FRESH_WORDS) {
             width /= 2;
         }
         let groups = weights.outputs().div_ceil(width);
@@ -104,50 +110,60 @@ where
         // Stored weights are decoded by each task, so they get all of their rows in one.
         let total: usize = runs.iter().map(|run| run.slots.len()).sum();
         let tasks_a_tile = if self.order == Order::Columns { 1 } else { groups };
-        let most_rows = (total * tasks_a_tile / (2 * threads)).clamp(2 * layout.lanes, TILE_ROWS);
+        let most_rows = (total * tasks_a_tile / (8 * threads)).clamp(8 * ROWS, TILE_ROWS);
         let mut pieces = Vec::new();
-        for (run, strips) in &packed {
-            let rows = if weights.is_stored() { round_slots() } else { even(run.slots.len(), most_rows, layout.lanes) };
-            let parts = run.slots.chunks(rows).zip(strips.chunks(layout.size_of(rows)));
-            pieces.extend(parts.map(|(slots, strips)| (Run { expert: run.expert, slots }, strips)));
+        for (run, packed) in runs.iter().zip(&packed) {
+            let rows = if weights.is_stored() { round_slots() } else { even(run.slots.len(), most_rows) };
+            let parts = run.slots.chunks(rows).zip(packed.chunks(rows * layout.row()));
+            pieces.extend(parts.map(|(slots, packed)| (Run { expert: run.expert, slots }, packed)));
         }
         let task = |piece: usize, group: usize| self.task(&pieces[piece].0, pieces[piece].1, columns(group));
-        let each = |count: usize| (0..count).into_par_iter().with_max_len(1);
+        let (team, count) = (self.team, pieces.len());
         match self.order {
-            Order::Any => each(pieces.len() * groups).for_each(|at| task(at / groups, at % groups)),
-            Order::Runs => each(groups).for_each(|group| (0..pieces.len()).for_each(|piece| task(piece, group))),
-            Order::Columns => each(pieces.len()).for_each(|piece| (0..groups).for_each(|group| task(piece, group))),
+            Order::Any if weights.is_stored() => team.each(0..count * groups, |at| task(at / groups, at % groups)),
+            // Packed weights are the larger operand, so each part of them is used up while it is in cache.
+            Order::Any => team.each(0..count * groups, |at| task(at % count, at / count)),
+            Order::Runs => team.each(0..groups, |group| (0..count).for_each(|piece| task(piece, group))),
+            Order::Columns => team.each(0..count, |piece| (0..groups).for_each(|group| task(piece, group))),
         }
     }
 
     fn task(&self, run: &Run, packed: &[f32], columns: Range<usize>) {
-        let (kernel, depth) = (self.weights[0].kernel, self.weights[0].depth());
-        let strips: Vec<_> = self.weights.iter().map(|weights| weights.strips(run.expert, columns.clone())).collect();
+        let first = &self.weights[0];
+        first.with_strips(run.expert, columns.clone(), |strips| match self.weights.get(1) {
+            None => self.multiply(run.slots, packed, &[strips], &columns),
+            Some(second) => second.with_strips(run.expert, columns.clone(), |second| {
+                self.multiply(run.slots, packed, &[strips, second], &columns);
+            }),
+        });
+    }
+
+    fn multiply(&self, slots: &[Slot], packed: &[f32], matrices: &[Operand], columns: &Range<usize>) {
+        let (kernel, layout) = (self.weights[0].kernel, self.weights[0].layout());
         // One line more than the width keeps a tile's rows out of each other's cache sets.
-        let (padded, rows) =
-            (columns.len().next_multiple_of(kernel.columns), even(run.slots.len(), TILE_ROWS, kernel.rows));
-        let stride = strips.len() * padded + 16;
-        let mut sums = Local::new(rows * stride);
-        for (slots, left) in run.slots.chunks(rows).zip(packed.chunks(kernel.layouts(depth).0.size_of(rows))) {
-            for (matrix, right) in strips.iter().enumerate() {
-                kernel.multiply(
-                    depth,
-                    (left, slots.len()),
-                    (right, columns.len()),
-                    &mut sums[matrix * padded..],
-                    stride,
-                );
+        let (padded, rows) = (columns.len().next_multiple_of(layout.lanes), even(slots.len(), TILE_ROWS));
+        let stride = matrices.len() * padded + 16;
+        let (mut sums, mut destinations) = (Local::new(rows * stride), Vec::with_capacity(rows));
+        for (slots, words) in slots.chunks(rows).zip(packed.chunks(rows * layout.row())) {
+            destinations.clear();
+            for (matrix, &right) in matrices.iter().enumerate() {
+                if let Some(destination) = self.destination.filter(|_| matrix + 1 == matrices.len()) {
+                    destinations.extend(slots.iter().map(|&slot| destination(slot, columns.start)));
+                }
+                let (left, sums) = (Operand { words, layout, count: slots.len() }, &mut sums[matrix * padded..]);
+                let job = Multiplication::new(left, right, sums, stride);
+                kernel.multiply(Multiplication { destinations: &destinations, ..job });
             }
             for (&slot, sums) in slots.iter().zip(sums.chunks_mut(stride)) {
                 let (first, second) = sums.split_at_mut(padded);
-                let second = &mut second[..(strips.len() - 1) * columns.len()];
+                let second = &mut second[..(matrices.len() - 1) * columns.len()];
                 (self.finish)(slot, columns.clone(), [&mut first[..columns.len()], second]);
             }
         }
     }
 }
 
-/// The size, a multiple of `step`, that cuts `total` into even pieces of about `most` or fewer.
-fn even(total: usize, most: usize, step: usize) -> usize {
-    total.div_ceil(total.div_ceil(most)).next_multiple_of(step)
+/// The size, in whole tiles, that cuts `total` rows into even pieces of about `most` or fewer.
+fn even(total: usize, most: usize) -> usize {
+    total.div_ceil(total.div_ceil(most)).next_multiple_of(ROWS)
 }

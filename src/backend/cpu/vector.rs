@@ -4,7 +4,6 @@
 
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16};
-use half::prelude::*;
 
 use super::simd::*;
 use crate::backend::Element;
@@ -27,6 +26,13 @@ vectorized! {
             largest = largest.max(load_or(simd, x, at, f32::NEG_INFINITY));
         }
         largest.reduce_max()
+    }
+
+    /// Rounds each value to what `element` can hold.
+    pub fn round(simd; x: &mut [f32], element: Element) {
+        for at in vectors(if element == Element::F32 { 0 } else { x.len() }) {
+            store(rounded(simd, load(simd, x, at), element), x, at);
+        }
     }
 
     /// `1 / sqrt(Σx² / count + epsilon)`. It is NaN if the sum overflows, where 0 would hide that.
@@ -131,7 +137,7 @@ fn rotated<S: Simd>((u, v): (f32x16<S>, f32x16<S>), cos: f32x16<S>, sin: f32x16<
 }
 
 #[inline(always)]
-fn activated<S: Simd>(simd: S, x: f32x16<S>, activation: Activation) -> f32x16<S> {
+pub fn activated<S: Simd>(simd: S, x: f32x16<S>, activation: Activation) -> f32x16<S> {
     // (1 + tanh y) / 2 is the sigmoid of 2y, so both have one form.
     const GELU: f32 = 1.595_769_2;
     let argument = match activation {
@@ -139,25 +145,6 @@ fn activated<S: Simd>(simd: S, x: f32x16<S>, activation: Activation) -> f32x16<S
         Activation::Gelu => x * (x * x).mul_add(0.044_715 * GELU, GELU),
     };
     times_sigmoid(simd, x, argument)
-}
-
-/// Rounds each value to what `element` can hold. F16 overflows to infinity.
-pub fn round(x: &mut [f32], element: Element) {
-    fn through<T: Copy + Default>(x: &mut [f32])
-    where
-        [T]: HalfFloatSliceExt,
-    {
-        let mut halves = [T::default(); 256];
-        for piece in x.chunks_mut(halves.len()) {
-            halves[..piece.len()].convert_from_f32_slice(piece);
-            halves[..piece.len()].convert_to_f32_slice(piece);
-        }
-    }
-    match element {
-        Element::F32 => {}
-        Element::Bf16 => through::<bf16>(x),
-        Element::F16 => through::<f16>(x),
-    }
 }
 
 #[cfg(test)]
@@ -173,6 +160,21 @@ mod tests {
             assert!((f64::from(y) / f64::from(*x).exp() - 1.0).abs() < 3e-7, "exp({x}) = {y}");
         }
         assert!(exponentiate(&mut [0.0, f32::NAN], 0.0, 1.0).is_nan());
+    }
+
+    #[test]
+    fn rounding_agrees_with_the_half_crate() {
+        let near_ties =
+            |high: u32| [0, 0xfff, 0x1000, 0x1001, 0x3000, 0x7fff, 0x8000, 0x8001, 0xf000].map(|low| high << 16 | low);
+        let inputs: Vec<_> = (0..=0xffff).flat_map(near_ties).map(f32::from_bits).collect();
+        let (mut as_f16, mut as_bf16) = (inputs.clone(), inputs.clone());
+        round(&mut as_f16, Element::F16);
+        round(&mut as_bf16, Element::Bf16);
+        let same = |a: f32, b: f32| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
+        for ((x, as_f16), as_bf16) in inputs.into_iter().zip(as_f16).zip(as_bf16) {
+            assert!(same(as_f16, half::f16::from_f32(x).to_f32()), "{x:e} became {as_f16:e}");
+            assert!(same(as_bf16, half::bf16::from_f32(x).to_f32()), "{x:e} became {as_bf16:e}");
+        }
     }
 
     #[test]

@@ -7,15 +7,18 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use rayon::prelude::*;
 
-use super::kernel::Kernel;
+use super::kernel::{Kernel, Operand};
 use super::memory::{self, Local, Reading};
 use super::pack::Layout;
+use super::team::Team;
 use super::{Arithmetic, vector};
 use crate::backend::{Buffer, Element};
 use crate::program::Part;
 use crate::quant::Rows;
+
+/// What a task copies.
+const COPY_BYTES: usize = 1 << 18;
 
 fn stays_stored(part: &Part) -> bool {
     part.matrix.experts > 1
@@ -25,18 +28,19 @@ pub fn decoded_bytes(arithmetic: Arithmetic, part: &Part) -> usize {
     if stays_stored(part) {
         return part.stored_bytes().len();
     }
-    4 * arithmetic.kernel_for(&part.matrix).layouts(part.matrix.inputs()).1.size_of(part.outputs.len())
+    4 * arithmetic.kernel_for(&part.matrix).layout(part.matrix.inputs()).strips(part.outputs.len())
 }
 
-pub fn decode(arithmetic: Arithmetic, part: &Part, stored: &Buffer, to: &Buffer) -> Result<()> {
+pub fn decode(team: &Team, arithmetic: Arithmetic, part: &Part, stored: &Buffer, to: &Buffer) -> Result<()> {
     let (stored, to) = (memory::read::<u8>(stored)?, to.slice(0..decoded_bytes(arithmetic, part)));
     if stays_stored(part) {
-        memory::copy(&stored[..to.size()], &mut memory::write(&to)?);
+        let (from, mut to) = (&stored[..to.size()], memory::write(&to)?);
+        team.each(to.chunks_mut(COPY_BYTES).zip(from.chunks(COPY_BYTES)), |(to, from)| to.copy_from_slice(from));
         return Ok(());
     }
     let decoder = Decoder::new(arithmetic, part.clone());
     let lanes = decoder.layout.lanes;
-    memory::write::<f32>(&to)?.par_chunks_mut(decoder.layout.size()).enumerate().for_each(|(index, strip)| {
+    team.each(memory::write::<f32>(&to)?.chunks_mut(decoder.layout.strips(lanes)).enumerate(), |(index, strip)| {
         decoder.pack(&stored, 0, index * lanes..part.outputs.len().min((index + 1) * lanes), strip);
     });
     Ok(())
@@ -51,14 +55,14 @@ struct Decoder {
 
 impl Decoder {
     fn new(arithmetic: Arithmetic, part: Part) -> Self {
-        let layout = arithmetic.kernel_for(&part.matrix).layouts(part.matrix.inputs()).1;
+        let layout = arithmetic.kernel_for(&part.matrix).layout(part.matrix.inputs());
         let element = if part.matrix.exact { Element::F32 } else { arithmetic.narrow };
         Self { layout, factors: part.matrix.factors(), element, part }
     }
 
     /// Packs `outputs`, counted from the part's first, of one expert.
     fn pack(&self, stored: &[u8], expert: usize, outputs: Range<usize>, strips: &mut [f32]) {
-        let (matrix, depth) = (&self.part.matrix, self.layout.depth);
+        let (matrix, layout, depth) = (&self.part.matrix, self.layout, self.layout.depth);
         let columns = matrix.tensor.columns();
         let rows = Rows { kind: matrix.tensor.kind, columns, bytes: stored, scale: self.factors[expert] };
         let first_stored = self.part.stored_rows().start;
@@ -76,15 +80,14 @@ impl Decoder {
                     }
                 }
             }
-            return self.layout.pack_all(outputs.len(), |output| &values[output * depth..][..depth], strips);
+            return layout
+                .pack_strips(outputs.len(), strips, |output, row| layout.pack_row(&values[output * depth..], row));
         }
-        let mut values = Local::new(4 * depth);
-        for index in (0..outputs.len().next_multiple_of(self.layout.lanes)).step_by(4) {
-            for (lane, out) in values.chunks_exact_mut(depth).enumerate() {
-                decode(self.part.outputs.start + (outputs.start + index + lane).min(outputs.end - 1), out);
-            }
-            self.layout.pack([0, 1, 2, 3].map(|lane| &values[lane * depth..][..depth]), strips, index);
-        }
+        let mut values = Local::new(depth);
+        layout.pack_strips(outputs.len(), strips, |output, row| {
+            decode(self.part.outputs.start + outputs.start + output, &mut values);
+            layout.pack_row(&values, row);
+        });
     }
 }
 
@@ -95,50 +98,34 @@ pub struct Weights<'a> {
     pub kernel: Kernel,
 }
 
-pub enum Strips<'a> {
-    Packed(&'a [f32]),
-    Fresh(Local),
-}
-
-impl std::ops::Deref for Strips<'_> {
-    type Target = [f32];
-
-    fn deref(&self) -> &[f32] {
-        match self {
-            Self::Packed(strips) => strips,
-            Self::Fresh(strips) => strips,
-        }
-    }
-}
-
 impl<'a> Weights<'a> {
     pub fn new(arithmetic: Arithmetic, part: Part, buffer: &'a Buffer) -> Result<Self> {
         let kernel = arithmetic.kernel_for(&part.matrix);
         Ok(Self { decoder: Decoder::new(arithmetic, part), bytes: memory::read(buffer)?, kernel })
     }
 
-    pub fn depth(&self) -> usize {
-        self.decoder.layout.depth
+    pub fn layout(&self) -> Layout {
+        self.decoder.layout
     }
 
     pub fn outputs(&self) -> usize {
         self.decoder.part.outputs.len()
     }
 
-    /// Whether [`Self::strips`] decodes each time.
+    /// Whether [`Self::with_strips`] decodes each time.
     pub fn is_stored(&self) -> bool {
         stays_stored(&self.decoder.part)
     }
 
-    /// The strips of `outputs`, which starts at a whole strip.
-    pub fn strips(&self, expert: usize, outputs: Range<usize>) -> Strips<'_> {
-        let layout = self.decoder.layout;
+    /// Calls `multiply` with the strips of `outputs`, which starts at a whole strip.
+    pub fn with_strips(&self, expert: usize, outputs: Range<usize>, multiply: impl FnOnce(Operand)) {
+        let (layout, count) = (self.decoder.layout, outputs.len());
         if !self.is_stored() {
-            let bytes = 4 * layout.size_of(outputs.start)..4 * layout.size_of(outputs.end);
-            return Strips::Packed(bytemuck::cast_slice(&self.bytes[bytes]));
+            let bytes = 4 * layout.strips(outputs.start)..4 * layout.strips(outputs.end);
+            return multiply(Operand { words: bytemuck::cast_slice(&self.bytes[bytes]), layout, count });
         }
-        let mut strips = Local::new(layout.size_of(outputs.len()));
+        let mut strips = Local::new(layout.strips(count));
         self.decoder.pack(&self.bytes, expert, outputs, &mut strips);
-        Strips::Fresh(strips)
+        multiply(Operand { words: &strips, layout, count });
     }
 }

@@ -1,0 +1,116 @@
+//! The innermost product: four rows times a strip, over one segment, in registers.
+//!
+//! Integer sums are exact, and each F32 sum runs in order, so a result depends on its own row and column alone.
+//!
+//! Winograd's inner product uses `a·c + b·d = (a + d)(b + c) - a·b - c·d`, where the last two terms each belong to one
+//! operand, and packing has them ready. It trades a multiplication for two additions, which pays on cores that have
+//! more vector pipes than multipliers. Its sums are the plain ones, bit for bit.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, i16x32, i32x16};
+
+use super::simd::{LANES, unrolled};
+
+pub const ROWS: usize = 4;
+/// Of each 16 words, this many are folded with the one 8 later. The rest are multiplied plainly, to keep all pipes busy.
+pub const FOLDED: usize = 6;
+
+pub const FLOATS: u8 = 0;
+pub const INTEGERS: u8 = 1;
+pub const WINOGRAD: u8 = 2;
+
+/// One word of each lane of a strip that is `WIDTH` vectors wide.
+pub type Line<const WIDTH: usize> = [[f32; LANES]; WIDTH];
+
+/// Adds the products for the first `USED` vectors of the strip to `sums`, which holds integers unless `METHOD` is
+/// [`FLOATS`].
+#[inline(always)]
+pub fn accumulate<S: Simd, const WIDTH: usize, const USED: usize, const METHOD: u8>(
+    simd: S,
+    left: [&[[f32; LANES]]; ROWS],
+    right: &[[Line<WIDTH>; LANES]],
+    mut sums: [[f32x16<S>; USED]; ROWS],
+) -> [[f32x16<S>; USED]; ROWS] {
+    let steps = left[0].iter().zip(left[1]).zip(left[2].iter().zip(left[3]));
+    for (((first, second), (third, fourth)), right) in steps.zip(right) {
+        let left = [first, second, third, fourth];
+        if METHOD == WINOGRAD {
+            unrolled!(word in [0, 6, 1, 7, 2, 3, 14, 4, 15, 5] {
+                match word < FOLDED {
+                    true => folded(simd, left, right, word, &mut sums),
+                    false => plain::<S, WIDTH, USED, METHOD>(simd, left, right, word, &mut sums),
+                }
+            });
+        } else {
+            for quad in 0..LANES / 4 {
+                unrolled!(word in [0, 1, 2, 3] { plain::<S, WIDTH, USED, METHOD>(simd, left, right, 4 * quad + word, &mut sums) });
+            }
+        }
+    }
+    sums
+}
+
+#[inline(always)]
+fn plain<S: Simd, const WIDTH: usize, const USED: usize, const METHOD: u8>(
+    simd: S,
+    left: [&[f32; LANES]; ROWS],
+    right: &[Line<WIDTH>; LANES],
+    word: usize,
+    sums: &mut [[f32x16<S>; USED]; ROWS],
+) {
+    unrolled!(row < ROWS {
+        let left = f32x16::splat(simd, left[row][word]);
+        unrolled!(vector < USED {
+            let (right, sum) = (f32x16::load_array_ref(simd, &right[word][vector]), &mut sums[row][vector]);
+            *sum = match METHOD {
+                FLOATS => right.mul_add(left, *sum),
+                _ => add_products(sum.bitcast(), left.bitcast(), right.bitcast()).bitcast(),
+            };
+        });
+    });
+}
+
+#[inline(always)]
+fn folded<S: Simd, const WIDTH: usize, const USED: usize>(
+    simd: S,
+    left: [&[f32; LANES]; ROWS],
+    right: &[Line<WIDTH>; LANES],
+    word: usize,
+    sums: &mut [[f32x16<S>; USED]; ROWS],
+) {
+    let partner = word + LANES / 2;
+    unrolled!(row < ROWS {
+        let a: i16x32<S> = f32x16::splat(simd, left[row][word]).bitcast();
+        let b: i16x32<S> = f32x16::splat(simd, left[row][partner]).bitcast();
+        unrolled!(vector < USED {
+            let c: i16x32<S> = f32x16::load_array_ref(simd, &right[word][vector]).bitcast();
+            let d: i16x32<S> = f32x16::load_array_ref(simd, &right[partner][vector]).bitcast();
+            sums[row][vector] = add_products(sums[row][vector].bitcast(), a + d, b + c).bitcast();
+        });
+    });
+}
+
+/// `sum + a.pairwise_dot_product(b)`, wrapping.
+#[inline(always)]
+fn add_products<S: Simd>(sum: i32x16<S>, a: i16x32<S>, b: i16x32<S>) -> i32x16<S> {
+    #[cfg(target_arch = "x86_64")]
+    if sum.simd.level().as_avx512().is_some() {
+        use std::arch::x86_64::__m512i;
+        /// The compiler would split the instruction in two, which is slower.
+        #[inline]
+        #[target_feature(enable = "avx512vnni")]
+        fn fused(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
+            // SAFETY: the instruction touches only its registers.
+            unsafe {
+                std::arch::asm!(
+                    "vpdpwssd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b,
+                    options(pure, nomem, nostack, preserves_flags)
+                );
+            }
+            sum
+        }
+        // SAFETY: this level includes VNNI.
+        return unsafe { fused(sum.into(), a.into(), b.into()) }.simd_into(sum.simd);
+    }
+    sum + a.pairwise_dot_product(b)
+}
