@@ -9,20 +9,26 @@ use gperplexity::cli::{self, Status};
 
 /// How long an interrupted command has to write its partial result.
 const GRACE: Duration = Duration::from_secs(10);
+/// The same after a second signal. `timeout` and some launchers send two at once.
+const SECOND_GRACE: Duration = Duration::from_secs(1);
 
 fn main() -> ExitCode {
     let interrupted = Arc::new(AtomicBool::new(false));
     stop_on_interrupt(interrupted.clone());
     explain_bus_errors();
+    // SAFETY: no handler is involved. A limit on the size of files then fails a write, as a full disk does.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     // Rust ignores SIGPIPE, so a closed pipe is a failed write, and ends the command as any other does.
-    ExitCode::from(cli::run(&arguments, interrupted) as u8)
+    ExitCode::from(cli::run(&arguments, interrupted))
 }
 
 /// The first Ctrl-C or SIGTERM asks the work to stop. A second, or work that is blocked, ends the process.
 fn stop_on_interrupt(interrupted: Arc<AtomicBool>) {
+    let mut next_wait = GRACE;
     let handler = move || {
-        let wait = if interrupted.swap(true, Ordering::Relaxed) { Duration::ZERO } else { GRACE };
+        interrupted.store(true, Ordering::Relaxed);
+        let wait = std::mem::replace(&mut next_wait, SECOND_GRACE);
         std::thread::spawn(move || {
             std::thread::sleep(wait);
             // SAFETY: `_exit` runs no destructors, which other threads' work could still need.

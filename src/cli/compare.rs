@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::flag::{Group, input, switch, value};
 use super::gates::{Exceeded, GATES, Gates};
-use super::{Given, Session, Status, Subcommand, Usage, settings, table};
+use super::{Given, Session, Status, Subcommand, Usage, settings, table, work};
 use crate::commands::{Base, Comparison, Head, Model, ModelSettings, Passage, RunSettings};
 use crate::metrics::divergence::{Divergence, rank};
 use crate::report::perplexity::chunks_json;
@@ -16,7 +16,7 @@ use crate::report::{OutputFile, comparison, divergence, printable};
 pub static COMMAND: Subcommand = Subcommand {
     name: "compare",
     about: "Ranks quants by their KL divergence from a base, with no file of logits",
-    groups: &[&FLAGS, &table::TEXT, &GATES, &table::DEVICES, &table::MODEL, &table::WITHOUT_EFFECT],
+    groups: &[&FLAGS, &table::TEXT, &GATES, &table::DEVICES, &table::MODEL, &work::FLAGS, &table::WITHOUT_EFFECT],
     run,
 };
 
@@ -121,7 +121,7 @@ impl<'a> Setup<'a> {
         head: &Head,
         is_same: impl Fn(&Path) -> bool,
     ) -> Result<Option<OutputFile>> {
-        let Some(path) = self.given.path("--save-base") else { return Ok(None) };
+        let Some(path) = self.given.path("--save-base").filter(|_| self.session.leads()) else { return Ok(None) };
         let taken = (!is_same(&path)).then_some("--base reads a saved base");
         let file = self.session.base_file(self.given, &path, taken)?;
         file.ensure_room(Base::saved_bytes(passage, head))?;
@@ -185,6 +185,7 @@ fn measure_all(session: &Session, comparison: &Comparison, quants: &[Model], gat
         ensure!(exceeded.is_empty(), Exceeded(exceeded.join("\n")));
         return Ok(());
     };
-    faults.map(|(_, message)| message).chain(exceeded).for_each(|message| session.console.error(&message));
+    let others = faults.map(|(_, message)| message).chain(exceeded);
+    others.filter(|_| session.leads()).for_each(|message| session.console.error(&message));
     Err(first)
 }

@@ -92,6 +92,11 @@ impl Given {
         flags
     }
 
+    /// Whether the command has such a flag, and it works.
+    pub fn takes(&self, name: &str) -> bool {
+        self.command.flags().any(|flag| flag.name() == name && flag.effect == Effect::Works)
+    }
+
     /// Whether a switch is on.
     pub fn has(&self, name: &str) -> bool {
         matches!(self.matches.try_get_one(name), Ok(Some(true)))

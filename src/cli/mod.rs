@@ -19,6 +19,7 @@ pub mod settings;
 mod status;
 pub mod table;
 mod tasks;
+mod work;
 
 use std::ffi::OsString;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -53,7 +54,8 @@ pub struct Subcommand {
 
 impl Subcommand {
     fn groups(&self) -> impl Iterator<Item = &'static Group> + use<> {
-        self.groups.iter().copied().chain([&table::COMMON])
+        let keeps_work = self.groups.iter().any(|group| group.heading == work::FLAGS.heading);
+        self.groups.iter().copied().chain([&table::COMMON]).chain((!keeps_work).then_some(&work::REFUSAL))
     }
 
     pub fn flags(&self) -> impl Iterator<Item = &'static Flag> + use<> {
@@ -101,14 +103,14 @@ fn overview() -> String {
     format!("{}\n\nOther commands, each with its own --help:{}", COMMANDS[0].about, others.collect::<String>())
 }
 
-/// Runs a command line, without the program's name. Setting `interrupted` stops the work.
-pub fn run(arguments: &[OsString], interrupted: Arc<AtomicBool>) -> Status {
+/// Runs a command line, without the program's name. Setting `interrupted` stops the work. Gives the exit status.
+pub fn run(arguments: &[OsString], interrupted: Arc<AtomicBool>) -> u8 {
     let named = COMMANDS.iter().find(|command| arguments.first().is_some_and(|first| first == command.name));
     let (command, arguments) = named.map_or((COMMANDS[0], arguments), |command| (*command, &arguments[1..]));
     let given = match Given::read(command, arguments) {
         Ok(given) => given,
-        Err(answer) if answer.use_stderr() => return answer.print().map_or(Status::Error, |()| Status::Usage),
-        Err(answer) => return answer.print().map_or(Status::Error, |()| Status::Ok),
+        Err(answer) if answer.use_stderr() => return answer.print().map_or(Status::Error, |()| Status::Usage) as u8,
+        Err(answer) => return answer.print().map_or(Status::Error, |()| Status::Ok) as u8,
     };
     let mut session = Session::new(command.name, interrupted);
     let work = || session.prepare(&given).and_then(|()| (command.run)(&given, &session));

@@ -6,11 +6,11 @@ use anyhow::Result;
 
 use super::gates::{GATES, Gates};
 use super::logits::{self, Logits};
-use super::{Given, Session, Subcommand, settings, table};
-use crate::commands::{Model, RunSettings, Runner, Scoring, TextSettings};
+use super::{Given, Session, Subcommand, settings, table, work};
+use crate::commands::{Cancelled, Model, RunSettings, Runner, Scoring, TextSettings};
 use crate::engine::Machine;
 use crate::metrics::perplexity::{Chunk, Chunking, Perplexity};
-use crate::report::perplexity::{Layout, chunks_json, final_line, running_value, write_per_token};
+use crate::report::perplexity::{Layout, chunks_json, final_line, partial_line, running_value, write_per_token};
 
 pub static COMMAND: Subcommand = Subcommand {
     name: "perplexity",
@@ -23,6 +23,7 @@ pub static COMMAND: Subcommand = Subcommand {
         &GATES,
         &table::MODEL,
         &table::TASKS,
+        &work::FLAGS,
         &table::WITHOUT_EFFECT,
     ],
     run,
@@ -119,6 +120,10 @@ fn score(
     json.set("ppl", outcome.as_ref().ok().map(|result| result.estimate().perplexity()));
     json.set("error", outcome.as_ref().ok().map(|result| result.estimate().error()));
     json.set("chunks", chunks_json(&so_far));
+    if outcome.as_ref().is_err_and(|error| error.is::<Cancelled>()) && !so_far.chunks.is_empty() {
+        console.end_line()?;
+        console.line(&partial_line(&so_far, plan.samples.len()))?;
+    }
     let result = outcome?;
     let (milliseconds, count) = (1e3 * started.elapsed().as_secs_f64(), plan.samples.len() * window);
     let each = milliseconds / count as f64;

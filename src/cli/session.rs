@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::{Given, Status, Usage};
+use crate::commands::work::WorkDir;
 use crate::commands::{Model, Monitor, RunReport, Runner};
 use crate::engine::{Phase, Profiler};
 use crate::metrics::perplexity::Chunking;
@@ -20,7 +21,9 @@ pub struct Session {
     pub json: Json,
     /// For `--markdown` and `--html`.
     pub(super) tables: Mutex<Vec<Table>>,
-    interrupted: Arc<AtomicBool>,
+    pub(super) interrupted: Arc<AtomicBool>,
+    pub(super) work: Option<WorkDir>,
+    leads: bool,
     reports: Vec<(&'static str, OutputFile)>,
     started: Instant,
     /// The arguments that a replay of one chunk keeps.
@@ -38,12 +41,19 @@ impl Session {
             interrupted,
             reports: vec![],
             started: Instant::now(),
+            work: None,
+            leads: true,
             replay: None,
             profiler: None,
         }
     }
 
-    /// The file that a report flag names, which was found writable before the command started.
+    /// False for the ranks after rank 0, which print no results and must write no files.
+    pub fn leads(&self) -> bool {
+        self.leads
+    }
+
+    /// The file that a report flag names, which was found writable before the command started. Only rank 0 has any.
     pub fn report(&self, flag: &str) -> Option<&OutputFile> {
         self.reports.iter().find(|(name, _)| *name == flag).map(|(_, file)| file)
     }
@@ -80,12 +90,36 @@ impl Session {
     }
 
     pub(super) fn prepare(&mut self, given: &Given) -> Result<()> {
+        let rank = super::work::rank(given);
+        self.leads = !matches!(&rank, Ok(Some(rank)) if rank.index > 0);
         self.console.collect_logs(match (given.has("--log-disable"), given.has("--verbose")) {
-            (true, _) => Verbosity::Quiet,
             (false, true) => Verbosity::Verbose,
-            (false, false) => Verbosity::Normal,
+            (false, false) if self.leads => Verbosity::Normal,
+            _ => Verbosity::Quiet,
         });
-        self.profiler = given.has("--profile").then(Arc::default);
+        if !self.leads {
+            self.console.drop_results();
+        }
+        let reports = if self.leads { self.open_reports(given) } else { Ok(()) };
+        ensure!(given.mistakes.is_empty(), Usage(given.mistakes.join("\n")));
+        // Rank 0 joins even if it cannot write its files, so that the others hear of its end.
+        self.open_work(given, rank?)?;
+        reports?;
+        self.profiler = (given.has("--profile") && self.leads).then(Arc::default);
+        if let Some(log) = self.report("--log-file") {
+            ensure!(!log.is_stdout(), Usage("--log-file needs a file; 2>&1 sends the log to stdout".into()));
+            self.console.copy_to(log.path())?;
+        }
+        self.json.set("arguments", given.words(|_| true).iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>());
+        self.replay = super::faults::replay_arguments(given);
+        self.json.set("ignored_flags", &given.ignored);
+        if !given.ignored.is_empty() {
+            tracing::info!("flags without effect here: {}", given.ignored.join(" "));
+        }
+        Ok(())
+    }
+
+    fn open_reports(&mut self, given: &Given) -> Result<()> {
         let (inputs, mut reports) = (given.inputs(), given.reports());
         // The JSON comes first, so that it can tell of the others' errors.
         reports.sort_by_key(|(flag, _)| *flag != "--json");
@@ -98,17 +132,6 @@ impl Session {
                 self.console.move_results_to_stderr();
             }
             self.reports.push((flag, file));
-        }
-        ensure!(given.mistakes.is_empty(), Usage(given.mistakes.join("\n")));
-        if let Some(log) = self.report("--log-file") {
-            ensure!(!log.is_stdout(), Usage("--log-file needs a file; 2>&1 sends the log to stdout".into()));
-            self.console.copy_to(log.path())?;
-        }
-        self.json.set("arguments", given.words(|_| true).iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>());
-        self.replay = super::faults::replay_arguments(given);
-        self.json.set("ignored_flags", &given.ignored);
-        if !given.ignored.is_empty() {
-            tracing::info!("flags without effect here: {}", given.ignored.join(" "));
         }
         Ok(())
     }
@@ -125,25 +148,23 @@ impl Session {
         self.json.set("profile", profile);
     }
 
-    pub(super) fn finish(self, outcome: Result<()>) -> Status {
+    pub(super) fn finish(self, outcome: Result<()>) -> u8 {
         self.console.end_progress();
-        let outcome = outcome.and(self.console.end_line());
-        let status = outcome.as_ref().map_or_else(Status::of, |()| Status::Ok);
+        let outcome = self.close_work(outcome).and(self.console.end_line());
+        let mut status = outcome.as_ref().map_or_else(Status::of, |()| Status::Ok);
         self.json.set("status", status);
         self.add_timing("total", self.started.elapsed());
         self.profiler.iter().filter(|_| status != Status::Usage).for_each(|profiler| self.report_profile(profiler));
-        if let Err(error) = outcome {
-            let message = self.explain(&error);
-            self.console.error(&message);
+        let message = outcome.err().map(|error| self.explain(&error));
+        if let Some(message) = message.as_ref().filter(|_| self.leads) {
+            self.console.error(message);
             self.json.set("message", message);
         }
-        match self.report("--json").map(|file| self.json.write(file)) {
-            Some(Err(error)) => {
-                self.console.error(&format!("{error:#}"));
-                if status == Status::Ok { Status::Error } else { status }
-            }
-            _ => status,
+        if let Some(Err(error)) = self.report("--json").map(|file| self.json.write(file)) {
+            self.console.error(&format!("{error:#}"));
+            status = if status == Status::Ok { Status::Error } else { status };
         }
+        self.part(status, message)
     }
 }
 
@@ -155,6 +176,10 @@ impl Monitor for Session {
 
     fn profiler(&self) -> Option<&Arc<Profiler>> {
         self.profiler.as_ref()
+    }
+
+    fn work_dir(&self) -> Option<&WorkDir> {
+        self.work.as_ref()
     }
 
     fn planned(&self, plan: &Plan) {

@@ -9,7 +9,7 @@ use super::{Given, Session, Usage};
 use crate::arch::{Options, RopeOverrides};
 use crate::backend::Precision;
 use crate::commands::{Checks, ModelSettings, Monitor, RunSettings, TextSettings, TextSource};
-use crate::engine::Hardware;
+use crate::engine::{Hardware, Share};
 use crate::gguf::Value;
 use crate::hub;
 use crate::metrics::perplexity::Chunking;
@@ -152,10 +152,14 @@ pub fn chunking_within(given: &Given, recorded: Chunking) -> Result<Chunking> {
     Ok(Chunking { context, skipped: if is_given("--first-chunk") { asked.skipped } else { recorded.skipped }, ..asked })
 }
 
+fn share(given: &Given) -> Result<Share> {
+    Ok(super::work::rank(given)?.map(|rank| rank.node).unwrap_or_default())
+}
+
 /// `-tb` or `-t`. As in llama.cpp, 0 or less is all cores.
 pub fn threads(given: &Given) -> Result<usize> {
     let positive = |name| anyhow::Ok(given.count(name)?.filter(|&count| count > 0));
-    let threads = positive("--threads-batch")?.or(positive("--threads")?).unwrap_or(Hardware::default().threads);
+    let threads = positive("--threads-batch")?.or(positive("--threads")?).unwrap_or(share(given)?.threads());
     ensure!(threads <= MAX_THREADS, Usage(format!("{threads} threads; the limit is {MAX_THREADS}")));
     Ok(threads)
 }
@@ -168,6 +172,7 @@ pub fn run(given: &Given) -> Result<RunSettings> {
         threads: threads(given)?,
         virtual_devices: given.get("--virtual-devices")?,
         cpu_only: placement.cpu_only(),
+        share: share(given)?,
     };
     let checks = Checks {
         keep_going: given.has("--keep-going"),

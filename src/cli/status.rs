@@ -2,6 +2,7 @@
 
 use super::gates::Exceeded;
 use crate::commands::Cancelled;
+use crate::commands::work::Suspect;
 use crate::diagnose::Fault;
 
 /// The command line is wrong. As an error, or as the context of one, it gives [`Status::Usage`].
@@ -29,7 +30,7 @@ impl Status {
         match error {
             _ if error.is::<Usage>() => Self::Usage,
             _ if error.is::<Cancelled>() => Self::Interrupted,
-            _ if error.is::<Fault>() => Self::Fault,
+            _ if error.is::<Fault>() || error.is::<Suspect>() => Self::Fault,
             _ if error.is::<Exceeded>() => Self::Threshold,
             _ => Self::Error,
         }

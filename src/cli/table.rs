@@ -13,6 +13,7 @@ pub const COMMON: Group = Group {
         switch("-v --verbose --log-verbose", "Log more"),
         switch("--log-disable", "Print only results and errors"),
         report("--log-file", "Also write results and logs to this file").env("LLAMA_LOG_FILE LLAMA_ARG_LOG_FILE"),
+        switch("--no-ranks", "Under mpirun or srun, do the whole job in each process"),
         switch("--profile", "Log the time of each phase and operation, with its rate beside the machine's peak"),
     ],
 };

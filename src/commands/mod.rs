@@ -24,6 +24,7 @@ mod runner;
 mod score;
 mod tallies;
 mod tasks;
+pub mod work;
 
 pub use check::check;
 pub use compare::{Base, Comparison, Head, Origin, Passage, Prepared};

@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 
 use super::Model;
 use super::checked::Checked;
+use super::work::WorkDir;
 use crate::diagnose::scan::Finding;
 use crate::diagnose::{Disagreement, Overflow, Replay, Scene, Trace, Tracer, Verifier, overflows};
 use crate::engine::{self, End, Hardware, Machine, NonFinite, Observer, Profiler, Usage};
@@ -47,6 +48,11 @@ pub trait Monitor: Sync {
 
     /// What times every operation of the job, if anything is to.
     fn profiler(&self) -> Option<&Arc<Profiler>> {
+        None
+    }
+
+    /// Where the job keeps its work, and goes on from, if anywhere.
+    fn work_dir(&self) -> Option<&WorkDir> {
         None
     }
 
@@ -159,7 +165,7 @@ impl<'a> Runner<'a> {
         let checked = Checked::new(observer, monitor, model, plan, keep_going);
         self.tracer.iter().for_each(|tracer| tracer.clear());
         let options = engine::Options { cancel: monitor.cancel_flag(), keep_going, ..Default::default() };
-        let outcome = engine::run(&self.machine, plan, &checked, &options);
+        let outcome = self.run_or_resume(model, plan, &checked, &options);
         let verified = self.verifier.as_ref().map(|verifier| verifier.take_count());
         let outcome = outcome.map_err(|error| match error.downcast_ref::<Disagreement>() {
             Some(disagreement) => disagreement.fault(&scene).into(),

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use super::{Model, Runner};
 use crate::engine::{Exchange, NonFinite, Observer};
 use crate::placement::Plan;
-use crate::program::{Tally, Value};
+use crate::program::Tally;
 
 impl Runner<'_> {
     /// Runs a plan of the model's own program, and calls `each` with every sample's index and the tallies of its scored
@@ -61,18 +61,11 @@ struct Queue<F> {
     each: F,
 }
 
-impl<F> InOrder<'_, F> {
-    fn length(&self, value: Value, sample: usize) -> usize {
-        let shape = self.plan.program.shape(value);
-        self.plan.samples[sample].rows(shape.rows) * shape.width
-    }
-}
-
 impl<F: FnMut(usize, Vec<Vec<f32>>) -> Result<()> + Send> Observer for InOrder<'_, F> {
     fn emit(&self, from: &Exchange, mut values: &[f32]) -> Result<()> {
         let mut queue = self.queue.lock().expect("a panic ends the run");
         for sample in from.samples.clone() {
-            let own = values.split_off(..self.length(from.value, sample)).expect("each sample has its rows");
+            let own = values.split_off(..self.plan.length(from.value, sample)).expect("each sample has its rows");
             queue.emitted.entry(sample).or_default().push(own.to_vec());
         }
         Ok(())
@@ -80,7 +73,7 @@ impl<F: FnMut(usize, Vec<Vec<f32>>) -> Result<()> + Send> Observer for InOrder<'
 
     fn feed(&self, to: &Exchange, mut values: &mut [f32]) -> Result<()> {
         for sample in to.samples.clone() {
-            let own = values.split_off_mut(..self.length(to.value, sample)).expect("each sample has its rows");
+            let own = values.split_off_mut(..self.plan.length(to.value, sample)).expect("each sample has its rows");
             own.copy_from_slice(self.fed.get(sample).context("the program takes values that nothing supplies")?);
         }
         Ok(())

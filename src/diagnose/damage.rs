@@ -1,7 +1,6 @@
 //! The verdict `weights`: joins what the scan found to the place where a run met it.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use super::scan::{Finding, Problem};
 use super::{Cause, Fault, Scene, place};
@@ -11,16 +10,8 @@ use crate::gguf::{ModelFile, Tensor};
 use crate::placement::layer_of;
 use crate::program::{Op, Program};
 
-/// Every tensor that a step takes numbers from.
-fn tensors_of<'a>(program: &'a Program, op: &'a Op) -> impl Iterator<Item = &'a Arc<Tensor>> {
-    let table = if let Op::Embed(embed) = op { Some(&embed.table) } else { None };
-    let matrices = op.matrices().into_iter().chain(table);
-    let constants = op.constants().into_iter().filter_map(|id| program.constants[id.0].tensor());
-    matrices.flat_map(|matrix| [&matrix.tensor].into_iter().chain(&matrix.scale)).chain(constants)
-}
-
 fn uses(program: &Program, step: usize, tensor: &Tensor) -> bool {
-    tensors_of(program, &program.steps[step].op).any(|own| std::ptr::eq(&**own, tensor))
+    program.tensors_of(&program.steps[step].op).any(|own| std::ptr::eq(&**own, tensor))
 }
 
 pub fn first_step_with(program: &Program, tensor: &Tensor) -> Option<usize> {
@@ -61,7 +52,7 @@ impl Scene<'_> {
     /// The names of the tensors that can have had a part in what a step computed.
     pub fn tensors_up_to(&self, step: usize) -> HashSet<&str> {
         let program = &self.plan.program;
-        program.steps[..=step].iter().flat_map(|step| tensors_of(program, &step.op)).map(|own| &*own.name).collect()
+        program.steps[..=step].iter().flat_map(|step| program.tensors_of(&step.op)).map(|own| &*own.name).collect()
     }
 
     /// The fault among `findings` that explains `bad`, or else the first.

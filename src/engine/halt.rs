@@ -26,7 +26,7 @@ pub(super) struct Halt<'a> {
 }
 
 /// A panic has halted the run already, so a poisoned lock adds nothing.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

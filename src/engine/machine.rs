@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 
+use super::Share;
 use super::halt::lock;
 use super::tap::{Tap, Wrapped};
 use crate::backend::cpu::{self, Cpu};
@@ -48,12 +49,14 @@ pub struct Hardware {
     pub virtual_devices: Option<VirtualDevices>,
     /// Does not start the GPU driver.
     pub cpu_only: bool,
+    /// Its GPUs are called `CUDA0` and up, so that one set of flags serves every rank.
+    pub share: Share,
 }
 
 impl Default for Hardware {
     fn default() -> Self {
-        let threads = std::thread::available_parallelism().map_or(1, usize::from);
-        Self { precision: Precision::Auto, threads, virtual_devices: None, cpu_only: false }
+        let share = Share::default();
+        Self { precision: Precision::Auto, threads: share.threads(), virtual_devices: None, cpu_only: false, share }
     }
 }
 
@@ -78,30 +81,41 @@ pub struct Machine {
 impl Machine {
     /// A machine with the CPU alone.
     pub fn cpu(precision: Precision, threads: usize) -> Result<Self> {
-        Self::discover(&Hardware { precision, threads, virtual_devices: None, cpu_only: true })
+        Self::discover(&Hardware { precision, threads, cpu_only: true, ..Hardware::default() })
     }
 
     pub fn discover(hardware: &Hardware) -> Result<Self> {
-        let &Hardware { precision, threads, virtual_devices, cpu_only } = hardware;
+        let &Hardware { precision, threads, virtual_devices, cpu_only, share } = hardware;
         let mut machine = Self { capacities: vec![], entries: vec![], taps: vec![], carrier: None, threads };
         let cpu = Cpu::new(precision, threads)?;
         let opener = |cpu: Cpu| -> Opener { Box::new(move || Ok(Box::new(cpu.clone()))) };
         let open_cpu = || opener(cpu.clone());
         let open_gpu = |index| -> Opener { Box::new(move || Ok(Box::new(Cuda::open(index, precision)?))) };
-        let host = Capacity { name: "CPU".into(), bytes: host_bytes()?, gpu: false, sizes: cpu::sizes(precision) };
+        let host = Capacity {
+            name: "CPU".into(),
+            bytes: host_bytes()? / share.count,
+            gpu: false,
+            sizes: cpu::sizes(precision),
+        };
         machine.add(host.clone(), format!("{threads} threads, {}", cpu::instruction_set()), open_cpu());
 
         let (gpus, sizes) = (if cpu_only { vec![] } else { cuda::gpus()? }, cuda::sizes(precision));
+        let (own, users) = share.gpus(gpus.len());
+        let gpus = &gpus[own];
         let on_gpu = |index, bytes| Capacity { name: format!("CUDA{index}"), bytes, gpu: true, sizes: sizes.clone() };
         let Some(VirtualDevices { count, bytes: each }) = virtual_devices else {
-            for gpu in gpus {
-                let description = format!("{}, {}", gpu.name, bytes(gpu.total_bytes));
-                machine.add(on_gpu(gpu.index, gpu.free_bytes), description, open_gpu(gpu.index));
+            for (index, gpu) in gpus.iter().enumerate() {
+                let number =
+                    if index == gpu.index { String::new() } else { format!(", the machine's GPU {}", gpu.index) };
+                let description = format!("{}, {}{number}", gpu.name, bytes(gpu.total_bytes));
+                machine.add(on_gpu(index, gpu.free_bytes / users), description, open_gpu(gpu.index));
             }
             return Ok(machine);
         };
         let (carrier, name) = match gpus.first() {
-            Some(gpu) => (on_gpu(0, gpu.free_bytes.saturating_sub((count - 1) * QUEUE_BYTES)), gpu.name.clone()),
+            Some(gpu) => {
+                (on_gpu(0, (gpu.free_bytes / users).saturating_sub((count - 1) * QUEUE_BYTES)), gpu.name.clone())
+            }
             None => (host, "CPU".to_owned()),
         };
         for index in 0..count {

@@ -13,6 +13,7 @@ mod machine;
 mod observer;
 mod profile;
 mod schedule;
+mod share;
 mod supply;
 mod tap;
 mod watch;
@@ -31,13 +32,15 @@ use serde::Serialize;
 pub use machine::{Hardware, Machine, Opener, VirtualDevices};
 pub use observer::{Exchange, Observer, Passed, Progress, Stop};
 pub use profile::{Phase, Profile, Profiler, Work};
+pub use share::Share;
 pub use tap::{Tap, Tapped};
 pub use watch::{NonFinite, Peak};
 
 use crate::backend::Place;
-use crate::gguf::Tensor;
+use crate::gguf::{Tensor, check_unchanged};
 use crate::placement::{Plan, Wave, bytes};
-use halt::{Halt, lock};
+use halt::Halt;
+pub(crate) use halt::lock;
 use loader::{Loader, Shown, identity};
 use schedule::Schedule;
 use worker::{Report, Worker};
@@ -86,7 +89,7 @@ pub struct Outcome {
     pub usage: Usage,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Usage {
     pub seconds: f64,
     /// Of the model's files.
@@ -143,6 +146,9 @@ pub fn run(machine: &Machine, plan: &Plan, observer: &dyn Observer, options: &Op
     };
     let reports = run.work();
     let (seconds, end) = (start.elapsed().as_secs_f64(), run.halt.end()?);
+    if end == End::Finished {
+        check_unchanged(plan.program.tensors())?;
+    }
     let usage = |Report { device, busy }: &Report| DeviceUsage {
         name: device.name.clone(),
         busy_share: busy.as_secs_f64() / seconds,
@@ -203,6 +209,22 @@ impl Run<'_> {
         let mut fraction = lock(&self.fraction);
         *fraction += rows * stages.iter().map(|&stage| self.stage_shares[stage]).sum::<f64>();
         self.observer.progress(Progress { fraction: fraction.min(1.0), layer });
+    }
+}
+
+impl Usage {
+    /// Takes in a run that came after this one.
+    pub fn add(&mut self, later: &Self) {
+        let seconds = self.seconds + later.seconds;
+        self.devices.iter_mut().for_each(|device| device.busy_share *= self.seconds / seconds);
+        for device in &later.devices {
+            let busy_share = device.busy_share * later.seconds / seconds;
+            match self.devices.iter_mut().find(|own| own.name == device.name) {
+                Some(own) => (own.busy_share, own.peak_bytes) = (own.busy_share + busy_share, device.peak_bytes),
+                None => self.devices.push(DeviceUsage { busy_share, ..device.clone() }),
+            }
+        }
+        (self.seconds, self.bytes_read) = (seconds, self.bytes_read + later.bytes_read);
     }
 }
 

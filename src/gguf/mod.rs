@@ -16,7 +16,7 @@ use anyhow::{Context, Result, ensure};
 
 pub use metadata::{FromValue, Metadata, Value};
 pub use shards::shard_name;
-pub use tensor::{Shard, Tensor};
+pub use tensor::{Shard, Tensor, check_unchanged};
 pub use write::{TensorLayout, Writer};
 
 #[derive(Clone, Debug)]

@@ -1,8 +1,10 @@
 //! A stored tensor: its shape, its type, and the way to its bytes.
 
-use std::fs::File;
+use std::collections::HashSet;
+use std::fmt;
+use std::fs::{File, Metadata};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -20,6 +22,25 @@ const MAX_ELEMENTS: u64 = 1 << 44;
 pub struct Shard {
     path: PathBuf,
     map: Mmap,
+    stamp: Stamp,
+}
+
+/// What changes when a file is written to or replaced.
+type Stamp = (u64, u64, i64, i64);
+
+fn stamp(file: &Metadata) -> Stamp {
+    (file.ino(), file.size(), file.mtime(), file.mtime_nsec())
+}
+
+/// Fails if a tensor's file is no longer as it was opened, since what was read may then be a mix of two models.
+pub fn check_unchanged<'a>(tensors: impl IntoIterator<Item = &'a Arc<Tensor>>) -> Result<()> {
+    let mut seen = HashSet::new();
+    for shard in tensors.into_iter().map(|tensor| &tensor.shard).filter(|&shard| seen.insert(Arc::as_ptr(shard))) {
+        // A file that has only been removed lives on in its mapping.
+        let is_same = shard.path.metadata().ok().is_none_or(|now| stamp(&now) == shard.stamp);
+        ensure!(is_same, "{} was changed or cut short while it was in use", shard.path.display());
+    }
+    Ok(())
 }
 
 impl Shard {
@@ -29,7 +50,7 @@ impl Shard {
         // SAFETY: the mapping is only read. Another process that rewrites the model meanwhile changes the bytes, which
         // are plain data at every use, and every extent is checked against the length at open.
         let map = unsafe { Mmap::map(&file) }?;
-        Ok(Self { path: path.to_owned(), map })
+        Ok(Self { path: path.to_owned(), map, stamp: stamp(&file.metadata()?) })
     }
 
     pub fn path(&self) -> &Path {
@@ -41,7 +62,6 @@ impl Shard {
     }
 }
 
-#[derive(Debug)]
 pub struct Tensor {
     pub name: String,
     /// As stored, fastest axis first: columns, rows, experts.
@@ -50,6 +70,13 @@ pub struct Tensor {
     pub shard: Arc<Shard>,
     /// Where the tensor lies in its shard's file.
     pub extent: Range<usize>,
+}
+
+/// Leaves out where it is stored, so that a printed program describes a model wherever that lies.
+impl fmt::Debug for Tensor {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{:?} {} {:?}", self.name, self.kind.name, self.dims)
+    }
 }
 
 impl Tensor {

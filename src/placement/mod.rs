@@ -28,7 +28,7 @@ pub use summary::{DeviceSummary, RuleSummary, Summary, bytes};
 
 use crate::backend::Sizes;
 use crate::gguf::{ModelFile, Tensor};
-use crate::program::{Program, Sample};
+use crate::program::{Program, Sample, Value};
 use homes::Homes;
 use layout::Problem;
 
@@ -109,11 +109,20 @@ pub fn plan(
 }
 
 impl Plan {
+    pub fn wave_of(&self, sample: usize) -> &Wave {
+        &self.layout.waves[self.layout.waves.partition_point(|wave| wave.samples.end <= sample)]
+    }
+
+    /// How many numbers a value has for a sample.
+    pub fn length(&self, value: Value, sample: usize) -> usize {
+        let shape = self.program.shape(value);
+        self.samples[sample].rows(shape.rows) * shape.width
+    }
+
     /// The device that runs a step of [`Self::program`] for a sample.
     pub fn device_of(&self, sample: usize, step: usize) -> usize {
-        let wave = &self.layout.waves[self.layout.waves.partition_point(|wave| wave.samples.end <= sample)];
         let stage = &self.route.stages[self.route.stages.partition_point(|stage| stage.steps.end <= step)];
-        self.route.stations[stage.station].devices[wave.lane]
+        self.route.stations[stage.station].devices[self.wave_of(sample).lane]
     }
 
     /// The devices that get work.

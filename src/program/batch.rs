@@ -4,7 +4,7 @@ use std::ops::Range;
 
 /// Rows that continue `prefix`: the causal sequence is the prefix's rows, then these. The prefix is empty, or is the
 /// `rows` of an earlier sequence with an empty prefix, so candidates of a task share their context's work.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Sequence {
     pub prefix: Range<usize>,
     pub rows: Range<usize>,
@@ -25,14 +25,14 @@ impl Sequence {
 }
 
 /// The logits of `row` are scored against the token `target`. A row may be scored more than once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Scored {
     pub row: usize,
     pub target: u32,
 }
 
 /// Packed sequences. Their `rows` are not empty and cover the tokens in order.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Batch {
     pub tokens: Vec<u32>,
     pub sequences: Vec<Sequence>,

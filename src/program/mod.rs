@@ -12,6 +12,10 @@ mod edit;
 mod op;
 mod weights;
 
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use crate::gguf::Tensor;
 pub use batch::{Batch, Sample, Scored, Sequence};
 pub use contrast::{Contrast, Gap};
 pub use op::*;
@@ -73,6 +77,26 @@ impl Program {
     pub fn new_value(&mut self, shape: Shape) -> Value {
         self.shapes.push(shape);
         Value(self.shapes.len() - 1)
+    }
+
+    /// The index and the value of each `Emit` step.
+    pub fn emits(&self) -> impl Iterator<Item = (usize, Value)> {
+        let steps = self.steps.iter().enumerate();
+        steps.filter_map(|(at, step)| if let Op::Emit(value) = step.op { Some((at, value)) } else { None })
+    }
+
+    /// All tensors that an operation reads.
+    pub fn tensors_of<'a>(&'a self, op: &'a Op) -> impl Iterator<Item = &'a Arc<Tensor>> {
+        let table = if let Op::Embed(embed) = op { Some(&embed.table) } else { None };
+        let matrices = op.matrices().into_iter().chain(table);
+        let constants = op.constants().into_iter().filter_map(|id| self.constants[id.0].tensor());
+        matrices.flat_map(|matrix| [&matrix.tensor].into_iter().chain(&matrix.scale)).chain(constants)
+    }
+
+    /// The same for all steps, each tensor once.
+    pub fn tensors(&self) -> Vec<&Arc<Tensor>> {
+        let (all, mut seen) = (self.steps.iter().flat_map(|step| self.tensors_of(&step.op)), HashSet::new());
+        all.filter(|&tensor| seen.insert(Arc::as_ptr(tensor))).collect()
     }
 
     /// Turns each gated product for which `apart(gate, up)` holds into two products and a pointwise step, so that the

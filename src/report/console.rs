@@ -37,6 +37,7 @@ pub struct Console(Arc<Mutex<State>>);
 struct State {
     verbosity: Verbosity,
     results_on_stderr: bool,
+    results_dropped: bool,
     log_file: Option<File>,
     /// The last result did not end its line.
     result_open: bool,
@@ -82,9 +83,17 @@ impl Console {
         self.state().results_on_stderr = true;
     }
 
+    /// Leaves the results to another process.
+    pub fn drop_results(&self) {
+        self.state().results_dropped = true;
+    }
+
     /// Prints a result, with no newline added. A result that nobody receives is an error.
     pub fn print(&self, text: &str) -> Result<()> {
         let (mut state, text) = (self.state(), printable_lines(text));
+        if state.results_dropped {
+            return Ok(());
+        }
         let on_stderr = state.results_on_stderr;
         let open = !text.ends_with('\n');
         // The bar is redrawn over the cursor's line.

@@ -33,6 +33,16 @@ pub fn final_line(estimate: &Estimate) -> String {
     format!("Final estimate: PPL = {:.4} +/- {:.5}", estimate.perplexity(), estimate.error())
 }
 
+/// Worded so that no script takes it for the final line.
+pub fn partial_line(so_far: &Perplexity, chunks: usize) -> String {
+    let (done, estimate) = (so_far.chunks.len(), so_far.estimate());
+    format!(
+        "Partial result, of {done} of {chunks} chunks: perplexity {:.4} +/- {:.5}",
+        estimate.perplexity(),
+        estimate.error()
+    )
+}
+
 /// Each chunk's mean loss, and the running perplexity after it.
 pub fn chunks_json(result: &Perplexity) -> Vec<Value> {
     let entry = |chunk: &Chunk| json!({ "chunk": chunk.index + 1, "nll": Estimate::of(&chunk.losses).mean(), "ppl": chunk.running.perplexity() });

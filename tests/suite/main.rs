@@ -14,6 +14,8 @@ mod mutations;
 mod nan;
 mod output;
 mod placement;
+mod ranks;
+mod resume;
 mod scan;
 pub mod support;
 mod tasks;
