@@ -45,6 +45,11 @@ impl Element {
         }
     }
 
+    /// The values as they would be stored.
+    pub fn rounded(self, values: &[f32]) -> Vec<f32> {
+        self.widen(bytemuck::pod_collect_to_vec(&self.narrow(values)), values.len())
+    }
+
     pub(super) fn narrow(self, values: &[f32]) -> Cow<'_, [u8]> {
         match self {
             Self::F32 => bytemuck::cast_slice(values).into(),

@@ -105,6 +105,16 @@ impl Tensor {
         Ok(tensor)
     }
 
+    /// A tensor of no file, for checks. It has mapped bytes only: [`Self::read_at`] fails.
+    pub fn in_memory(name: &str, dims: Vec<usize>, kind: &'static WeightType, bytes: &[u8]) -> Result<Arc<Self>> {
+        let mut map = memmap2::MmapMut::map_anon(bytes.len())?;
+        map.copy_from_slice(bytes);
+        let shard = Arc::new(Shard { path: PathBuf::new(), map: map.make_read_only()?, stamp: Stamp::default() });
+        let tensor = Self { name: name.into(), dims, kind, shard, extent: 0..bytes.len() };
+        ensure!(bytes.len() == kind.tensor_bytes(tensor.rows(), tensor.columns()), "{name} has the wrong size");
+        Ok(Arc::new(tensor))
+    }
+
     /// The size along `axis`; 1 beyond the stored dimensions.
     pub fn dim(&self, axis: usize) -> usize {
         self.dims.get(axis).copied().unwrap_or(1)

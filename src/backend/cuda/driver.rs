@@ -1,7 +1,7 @@
 //! Owning handles for the driver's objects: contexts, memory, streams and events.
 //!
 //! The driver keeps a current context for each thread, and any thread may call a back end. So every function here binds
-//! its context before anything else, and every handle keeps that context alive.
+//! its context before anything else.
 
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
@@ -11,17 +11,8 @@ use anyhow::{Context as _, Result, bail, ensure};
 use cudarc::driver::sys as cu;
 use cudarc::driver::sys::CUdevice_attribute as Attribute;
 
+use super::libraries::call;
 use crate::backend::Buffer;
-
-/// Calls the driver, NVRTC or cuBLASLt, whose status 0 is success. It needs an `unsafe` block.
-macro_rules! call {
-    ($module:ident::$function:ident($($argument:expr),* $(,)?)) => {
-        match $module::$function($($argument),*) {
-            status if status as u32 == 0 => Ok(()),
-            status => Err(anyhow::anyhow!("{} failed with {status:?}", stringify!($function))),
-        }
-    };
-}
 
 /// A pointer that one of NVIDIA's libraries gave out.
 #[derive(Clone, Copy)]
@@ -51,6 +42,13 @@ pub fn count_gpus() -> Result<usize> {
     Ok(count as usize)
 }
 
+/// The newest CUDA that the driver runs: 12040 for 12.4. There must be a driver.
+pub fn version() -> Result<u32> {
+    let mut version = 0;
+    // SAFETY: the pointer is to a local.
+    unsafe { call!(cu::cuDriverGetVersion(&mut version)) }.map(|()| version as u32)
+}
+
 /// What is known of a GPU without opening it.
 #[derive(Clone, Debug)]
 pub struct Properties {
@@ -58,11 +56,10 @@ pub struct Properties {
     pub name: String,
     /// 86 for sm_86.
     pub architecture: u32,
-    /// The newest CUDA that the driver runs: 12040 for 12.4.
+    /// See [`version`].
     pub driver: u32,
     pub multiprocessors: usize,
-    /// The most shared memory that a block can ask for.
-    pub shared_bytes: usize,
+
     pub total_bytes: usize,
 }
 
@@ -70,12 +67,12 @@ impl Properties {
     pub fn of(index: usize) -> Result<Self> {
         let count = count_gpus()?;
         ensure!(index < count, "there is no CUDA{index}: the NVIDIA driver shows {count} GPUs");
-        let (mut device, mut name, mut driver, mut total_bytes) = (0, [0u8; 256], 0, 0);
+        let (mut device, mut name, mut total_bytes) = (0, [0u8; 256], 0);
         // SAFETY: the driver has started, and every pointer is to a local of the size that the call expects.
         unsafe {
             call!(cu::cuDeviceGet(&mut device, index as i32))?;
             call!(cu::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;
-            call!(cu::cuDriverGetVersion(&mut driver))?;
+
             call!(cu::cuDeviceTotalMem_v2(&mut total_bytes, device))?;
         }
         let attribute = |attribute| {
@@ -88,9 +85,9 @@ impl Properties {
             name: CStr::from_bytes_until_nul(&name)?.to_string_lossy().into_owned(),
             architecture: 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                 + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-            driver: driver as u32,
+            driver: version()?,
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-            shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
+
             total_bytes,
         })
     }
@@ -160,8 +157,8 @@ impl Stream {
         if bytes.is_empty() {
             return Ok(());
         }
-        // SAFETY: the sizes agree. From pageable memory the driver takes a copy before it returns; the owner of pinned
-        // memory waits for an event before it touches the bytes again.
+        // SAFETY: the sizes agree. From pageable memory the driver takes a copy before it returns. Pinned memory is
+        // staging, which only `upload` is given, and that waits.
         unsafe { call!(cu::cuMemcpyHtoDAsync_v2(to.address, bytes.as_ptr().cast(), to.size, self.bound()?)) }
     }
 
@@ -282,7 +279,7 @@ impl Drop for DeviceMemory {
     }
 }
 
-/// Host memory that the GPU can read by itself.
+/// Host memory that every GPU can read by itself.
 pub struct PinnedMemory {
     context: Context,
     start: Handle<*mut c_void>,
@@ -295,13 +292,24 @@ impl PinnedMemory {
         let mut start = null_mut();
         // SAFETY: the driver gives `size` writable bytes, which are initialised here.
         unsafe {
-            call!(cu::cuMemHostAlloc(&mut start, size, 0))?;
+            call!(cu::cuMemHostAlloc(&mut start, size.max(1), cu::CU_MEMHOSTALLOC_PORTABLE))?;
             start.cast::<u8>().write_bytes(0, size);
         }
         Ok(Self { context, start: Handle(start), size })
     }
+}
 
-    pub fn bytes(&mut self) -> &mut [u8] {
+impl std::ops::Deref for PinnedMemory {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the memory is this value's own, and initialised.
+        unsafe { std::slice::from_raw_parts(self.start.0.cast(), self.size) }
+    }
+}
+
+impl std::ops::DerefMut for PinnedMemory {
+    fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: the memory is this value's own, and initialised.
         unsafe { std::slice::from_raw_parts_mut(self.start.0.cast(), self.size) }
     }
@@ -309,7 +317,7 @@ impl PinnedMemory {
 
 impl Drop for PinnedMemory {
     fn drop(&mut self) {
-        // SAFETY: nothing else holds the memory, and its owner has waited for the copies from it.
+        // SAFETY: nothing else holds the memory, and uploads from it end before they return.
         self.context.release(|| unsafe { cu::cuMemFreeHost(self.start.0) });
     }
 }

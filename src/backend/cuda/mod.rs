@@ -1,24 +1,40 @@
 //! The back end for NVIDIA GPUs of compute capability 8.0 and later.
 //!
-//! NVIDIA's libraries are loaded at run time, so one binary serves machines with and without a GPU.
+//! NVIDIA's libraries are loaded at run time, so one binary serves machines with and without a GPU. The kernels in `cuda/`
+//! are compiled for the GPU at hand, and none computes a result before it has agreed with the CPU on that kind of GPU.
 
-#[allow(dead_code)]
+mod blas;
+mod cache;
+mod catalogue;
+mod check;
+mod compile;
 mod driver;
+mod kernels;
+mod launch;
 mod layout;
 mod libraries;
-#[allow(dead_code)]
+mod loaded;
+mod run;
+mod specimen;
 mod tables;
-mod upload;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
-use self::driver::{DeviceMemory, Properties, Region, Stream};
+pub use self::catalogue::catalogue;
+pub use self::compile::{Compiled, Compiler, Kernel};
+pub use self::kernels::Target;
+pub use self::loaded::Need;
+pub use self::specimen::{Specimen, random_tensor};
+
+use self::blas::Blas;
+use self::driver::{DeviceMemory, PinnedMemory, Properties, Region, Stream};
 use self::layout::Layout;
-use self::upload::Uploader;
-use super::{Backend, Buffer, Call, Fence, Memory, Precision, Sizes};
-use crate::program::Part;
+use self::loaded::Loaded;
+use self::run::Runner;
+use super::{Backend, Buffer, Call, Fence, Memory, Precision, Sizes, Staging};
+use crate::program::{Part, Program};
 
 /// What the back end takes beside its caller's buffers: cuBLASLt's code and workspace, kernels, and their checks.
 const OVERHEAD_BYTES: usize = 384 << 20;
@@ -46,6 +62,10 @@ pub fn gpus() -> Result<Vec<Gpu>> {
     };
     let count = driver::count_gpus()?;
     std::thread::scope(|scope| {
+        // Loading these takes as long as starting a context. An error comes again when a GPU is opened.
+        for library in [&libraries::CUBLAS, &libraries::NVRTC].into_iter().filter(|_| count > 0) {
+            scope.spawn(|| library.require(driver::version()? / 1000).map(drop));
+        }
         let threads: Vec<_> = (0..count).map(|index| scope.spawn(move || describe(index))).collect();
         threads.into_iter().map(|thread| thread.join().expect("listing a GPU does not panic")).collect()
     })
@@ -55,29 +75,48 @@ pub fn sizes(precision: Precision) -> Arc<dyn Sizes> {
     Arc::new(Layout { precision })
 }
 
-/// One queue on one GPU.
+/// One queue on one GPU. Clones share it.
+#[derive(Clone)]
 pub struct Cuda {
-    layout: Layout,
+    shared: Arc<Shared>,
+    /// False only while kernels are being checked.
+    checks_first: bool,
+}
+
+struct Shared {
+    properties: Properties,
+    target: Target,
     queue: Arc<Stream>,
-    uploader: Uploader,
+    /// Streams for uploads, as many as there have been callers at one time.
+    idle_streams: Mutex<Vec<Stream>>,
+    compiler: Compiler,
+    blas: Blas,
+    loaded: Loaded,
 }
 
 impl Cuda {
     pub fn open(index: usize, precision: Precision) -> Result<Self> {
         let properties = Properties::of(index)?;
-        let Properties { name, architecture, driver, .. } = &properties;
+        let Properties { ref name, architecture, driver, .. } = properties;
         ensure!(
-            *architecture >= 80,
+            architecture >= 80,
             "CUDA{index} ({name}) has compute capability {}.{}, and 8.0 (RTX 30, A100) or later is needed; choose \
              other GPUs with -dev, or the CPU with -dev none",
             architecture / 10,
             architecture % 10
         );
-        ensure!(*driver >= 12000, "the NVIDIA driver is too old for CUDA 12; install version 525 or later");
-        libraries::NVRTC.require(driver / 1000)?;
+        ensure!(driver >= 12000, "the NVIDIA driver is too old for CUDA 12; install version 525 or later");
+        let compiler = Compiler::new(architecture, driver / 1000)?;
         libraries::CUBLAS.require(driver / 1000)?;
         let queue = Arc::new(Stream::new(properties.context()?)?);
-        Ok(Self { layout: Layout { precision }, queue, uploader: Uploader::default() })
+        let (target, blas, (idle_streams, loaded)) =
+            (Target { precision, architecture }, Blas::new(&queue)?, Default::default());
+        let shared = Shared { properties, target, queue, idle_streams, compiler, blas, loaded };
+        Ok(Self { shared: Arc::new(shared), checks_first: true })
+    }
+
+    fn layout(&self) -> Layout {
+        Layout { precision: self.shared.target.precision }
     }
 }
 
@@ -87,45 +126,56 @@ fn region(buffer: &Buffer) -> Result<Region> {
 
 impl Backend for Cuda {
     fn sizes(&self) -> Arc<dyn Sizes> {
-        Arc::new(self.layout)
+        Arc::new(self.layout())
+    }
+
+    fn warm_up(&self, program: &Program) -> Result<()> {
+        self.for_each_need(program, |need| self.functions(need)).map(drop)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Memory> {
-        Ok(Box::new(DeviceMemory::new(&self.queue, bytes)?))
+        Ok(Box::new(DeviceMemory::new(&self.shared.queue, bytes)?))
+    }
+
+    fn staging(&self, bytes: usize) -> Result<Staging> {
+        Ok(Box::new(PinnedMemory::new(self.shared.queue.context, bytes)?))
     }
 
     fn write(&self, to: &Buffer, bytes: &[u8]) -> Result<()> {
-        self.queue.write(region(to)?, bytes)
+        self.shared.queue.write(region(to)?, bytes)
     }
 
     fn read(&self, from: &Buffer, bytes: &mut [u8]) -> Result<()> {
-        self.queue.read(region(from)?, bytes)
+        self.shared.queue.read(region(from)?, bytes)
     }
 
     fn upload(&self, to: &Buffer, bytes: &[u8]) -> Result<()> {
-        ensure!(to.size() == bytes.len(), "{} bytes do not fill a buffer of {}", bytes.len(), to.size());
-        self.uploader.upload(self.queue.context, region(to)?, |offset, slot| {
-            slot.copy_from_slice(&bytes[offset..][..slot.len()]);
-            Ok(())
-        })
+        let idle = self.shared.idle_streams.lock().unwrap().pop();
+        let stream = idle.map_or_else(|| Stream::new(self.shared.queue.context), Ok)?;
+        stream.write(region(to)?, bytes)?;
+        stream.wait()?;
+        self.shared.idle_streams.lock().unwrap().push(stream);
+        Ok(())
     }
 
     fn copy(&self, from: &Buffer, to: &Buffer) -> Result<bool> {
         let Some(from) = Region::of(from) else { return Ok(false) };
-        self.queue.copy(from, region(to)?)?;
-        self.queue.wait().map(|()| true)
+        self.shared.queue.copy(from, region(to)?)?;
+        self.shared.queue.wait().map(|()| true)
     }
 
-    fn decode(&self, _part: &Part, _stored: &Buffer, _to: &Buffer) -> Result<()> {
-        bail!("this build has no CUDA kernels; use -dev none")
+    fn decode(&self, part: &Part, stored: &Buffer, to: &Buffer) -> Result<()> {
+        run::decode(self.layout(), &self.functions(Need::Decoder(&part.matrix))?[0], part, stored, to)
     }
 
-    fn run(&self, _call: &Call) -> Result<()> {
-        bail!("this build has no CUDA kernels; use -dev none")
+    fn run(&self, call: &Call) -> Result<()> {
+        let (Shared { queue, blas, .. }, functions) =
+            (&*self.shared, &self.functions(Need::Step(call.program, call.step))?);
+        Runner { layout: self.layout(), queue, blas, functions, call }.run()
     }
 
     fn fence(&self) -> Result<Fence> {
-        let event = self.queue.mark()?;
+        let event = self.shared.queue.mark()?;
         Ok(Box::new(move || event.wait()))
     }
 }

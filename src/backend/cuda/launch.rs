@@ -1,0 +1,111 @@
+//! Loads a compiled kernel onto a GPU, and launches it.
+
+use std::ffi::{CString, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use cudarc::driver::sys as cu;
+
+use super::compile::Kernel;
+use super::driver::{Handle, Stream};
+use super::libraries::call;
+
+/// One parameter of a kernel, as 64-bit words. The driver reads as many bytes as the parameter has.
+pub trait Argument {
+    fn push(&self, words: &mut Vec<u64>) -> Result<()>;
+}
+
+/// An address, or a number for a `u64` parameter.
+impl Argument for u64 {
+    fn push(&self, words: &mut Vec<u64>) -> Result<()> {
+        words.push(*self);
+        Ok(())
+    }
+}
+
+/// A number for a `u32` parameter. Kernels add two of them without overflow.
+impl Argument for usize {
+    fn push(&self, words: &mut Vec<u64>) -> Result<()> {
+        ensure!(*self < 1 << 31, "{self} rows or columns are too many for one launch; use a shorter context");
+        (*self as u64).push(words)
+    }
+}
+
+impl Argument for f32 {
+    fn push(&self, words: &mut Vec<u64>) -> Result<()> {
+        u64::from(self.to_bits()).push(words)
+    }
+}
+
+pub struct Function {
+    pub kernel: Kernel,
+    queue: Arc<Stream>,
+    module: Handle<cu::CUmodule>,
+    entry: Handle<cu::CUfunction>,
+    /// How many blocks the whole GPU runs at one time.
+    resident_blocks: usize,
+}
+
+impl Function {
+    pub fn load(kernel: Kernel, cubin: &[u8], queue: &Arc<Stream>, multiprocessors: usize) -> Result<Self> {
+        const SHARED: cu::CUfunction_attribute =
+            cu::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        let (name, threads, shared) =
+            (CString::new(format!("run_{}", kernel.name))?, kernel.threads, kernel.shared_bytes);
+        let (mut module, mut blocks) = (null_mut(), 0);
+        queue.context.bind()?;
+        // SAFETY: the image is what NVRTC made, and the driver copies it.
+        unsafe { call!(cu::cuModuleLoadData(&mut module, cubin.as_ptr().cast())) }?;
+        let (queue, entry) = (queue.clone(), Handle(null_mut()));
+        let mut own = Self { kernel, queue, module: Handle(module), entry, resident_blocks: 0 };
+        // SAFETY: the module is loaded, and the pointers are to locals.
+        unsafe {
+            call!(cu::cuModuleGetFunction(&mut own.entry.0, module, name.as_ptr()))?;
+            if shared > 48 << 10 {
+                call!(cu::cuFuncSetAttribute(own.entry.0, SHARED, shared as i32))?;
+            }
+            call!(cu::cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, own.entry.0, threads as i32, shared))?;
+        }
+        ensure!(blocks > 0, "a block of {threads} threads and {shared} bytes of shared memory does not fit this GPU");
+        own.resident_blocks = blocks as usize * multiprocessors;
+        Ok(own)
+    }
+
+    /// The grid for a kernel whose blocks loop over work for this many threads.
+    pub fn looping(&self, threads: usize) -> [usize; 2] {
+        [threads.div_ceil(self.kernel.threads).min(self.resident_blocks), 1]
+    }
+
+    /// # Safety
+    /// The arguments must be the kernel's parameters, and name memory of the sizes that it will touch.
+    pub unsafe fn launch(&self, grid: [usize; 2], arguments: &[&dyn Argument]) -> Result<()> {
+        let Kernel { name, threads, shared_bytes, .. } = self.kernel;
+        if grid.contains(&0) {
+            return Ok(());
+        }
+        ensure!(grid[0] < 1 << 31 && grid[1] < 1 << 16, "the kernel {name} cannot have a grid of {grid:?}");
+        let (mut words, mut starts) = (Vec::new(), Vec::new());
+        for argument in arguments {
+            starts.push(words.len());
+            argument.push(&mut words)?;
+        }
+        let pointers = starts.into_iter().map(|start| words[start..].as_ptr() as *mut c_void);
+        // The driver knows the count; the null lets a debugger or an emulator see it too.
+        let mut pointers: Vec<_> = pointers.chain([null_mut()]).collect();
+        let ([x, y], threads, shared) = (grid.map(|size| size as u32), threads as u32, shared_bytes as u32);
+        let (stream, pointers) = (self.queue.bound()?, pointers.as_mut_ptr());
+        // SAFETY: the caller's promise. The driver copies the arguments before it returns.
+        unsafe { call!(cu::cuLaunchKernel(self.entry.0, x, y, 1, threads, 1, 1, shared, stream, pointers, null_mut())) }
+            .with_context(|| format!("the kernel {name}"))
+    }
+}
+
+impl Drop for Function {
+    fn drop(&mut self) {
+        if self.queue.wait().is_ok() {
+            // SAFETY: no launch is queued, and nothing else holds the module.
+            self.queue.context.release(|| unsafe { cu::cuModuleUnload(self.module.0) });
+        }
+    }
+}
