@@ -166,8 +166,15 @@ fn published_command_lines_run() {
     ] {
         assert_eq!(&run(line).losses(), expected, "{line}");
     }
-    run("-fa -ngl 32 --seed 1337 --threads 16");
-    run("-c 1000 -t 10 --no-mmap --no-warmup -ctk bf16 -ctv bf16 --fit off -ngl 2 -dev CUDA0 --verbose");
+    run("--kl-divergence-base base.dat -fa -ngl 32 --seed 1337 --threads 16");
+    let compared = run("--kl-divergence-base base.dat --kl-divergence -fa -ngl 99 --seed 1337 --threads 1").stdout;
+    // What a widely used suite of recipes searches for.
+    for pattern in ["KL divergence statistics", r"Mean PPL\(Q\) *: +\d", r"Mean *KLD *: +-?\d", r"Mean *Δp *: +-?\d"] {
+        assert!(regex::Regex::new(pattern).unwrap().is_match(&compared), "{pattern} in {compared}");
+    }
+    Draft::of(NAME).save_shards(&folder.path("base"), 2);
+    run("-m base-00001-of-00002.gguf -c 1000 -t 10 --no-mmap --no-warmup -ctk bf16 -ctv bf16 \
+         --kl-divergence-base long.dat --fit off -ngl 13 -dev CUDA0 --verbose");
 }
 
 #[test]
