@@ -6,6 +6,7 @@
 mod check;
 mod compare;
 mod completions;
+mod diff;
 mod faults;
 pub mod flag;
 mod gates;
@@ -38,6 +39,7 @@ pub static COMMANDS: &[&Subcommand] = &[
     &perplexity::COMMAND,
     &check::COMMAND,
     &compare::COMMAND,
+    &diff::COMMAND,
     &imatrix::COMMAND,
     // One command a line.
     &completions::COMMAND,

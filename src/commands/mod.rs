@@ -16,6 +16,7 @@
 mod check;
 mod checked;
 mod compare;
+mod diff;
 mod importance;
 mod input;
 mod logits;
@@ -28,6 +29,7 @@ pub mod work;
 
 pub use check::check;
 pub use compare::{Base, Comparison, Head, Origin, Passage, Prepared};
+pub use diff::{diff_outputs, diff_weights};
 pub use importance::collect_imatrix;
 pub use input::{TextSettings, TextSource, Tokens};
 pub use logits::{AgainstFile, LogitsFile};

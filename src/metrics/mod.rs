@@ -1,6 +1,7 @@
 //! What is measured: how a text becomes samples, and how their losses become a score.
 
 pub mod budget;
+pub mod diff;
 pub mod divergence;
 pub mod interval;
 pub mod perplexity;

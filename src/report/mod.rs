@@ -4,6 +4,7 @@
 
 pub mod comparison;
 mod console;
+pub mod diff;
 pub mod divergence;
 mod json;
 mod output;

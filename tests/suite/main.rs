@@ -4,6 +4,7 @@ mod accuracy;
 mod bad_input;
 pub mod binary;
 mod deepseek_r1;
+mod diff;
 pub mod draft;
 mod engine;
 mod flags;
