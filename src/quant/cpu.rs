@@ -5,12 +5,12 @@
 //! machine code, and all types run at about the same speed.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch, f32x8, u8x16, u8x32, u16x16, u32x8};
+use fearless_simd::{f32x8, f32x16, i32x16, u8x16, u8x32, u8x64, u16x16, u16x32, u32x8};
 
 use super::bits::Bits;
 use super::formula::{Float, Formula, Numbers, TRELLIS_MEAN, TRELLIS_POWERS, TRELLIS_START, Values};
-use super::scalar::half_to_f32;
 use super::{Coding, Rows, WeightType};
+use crate::backend::cpu::simd::vectorized;
 
 const TILE: usize = 256;
 const LANES: usize = 16;
@@ -18,34 +18,88 @@ const LANES: usize = 16;
 const REACH: usize = 512;
 type Stored = [u8; REACH + 16];
 
-// Where the gathered numbers of a tile go. Codes come first; the others have one lane for each group or octet.
-const D: usize = TILE;
-const SCALE: usize = D + 32;
-const SHIFT: usize = SCALE + 32;
-const DMIN: usize = SHIFT + 32;
-const MIN: usize = DMIN + 32;
-const SIGNS: usize = MIN + 32;
+// Where the gathered numbers of a tile go. The codes come first, and then these fields, each with one lane for a group
+// or an octet. Neighbours are fetched together, so fields with the same kind of bits stand side by side.
+const D: usize = 0;
+const DMIN: usize = 1;
+const SCALE: usize = 2;
+const MIN: usize = 3;
+const SHIFT: usize = 4;
+const SIGNS: usize = 5;
 const SLOTS: usize = 512;
 
-#[derive(Clone)]
-#[repr(align(32))]
+fn slot(field: usize, groups: usize) -> usize {
+    TILE + field * groups.max(LANES)
+}
+
+#[repr(align(64))]
 struct Slots([u16; SLOTS]);
 
-/// Fetches a piece for 16 lanes from 16 stored bytes.
-#[repr(C, align(32))]
+/// Fetches a piece for each of 32 lanes, each half from 16 stored bytes.
+#[repr(C, align(64))]
 struct Fetch {
-    shuffle: [u8; 2 * LANES],
+    shuffle: [u8; 4 * LANES],
     /// Moves each lane's piece to its top bits; 0 for a lane that another fetch serves.
-    raise: [u16; LANES],
-    from: usize,
+    raise: [u16; 2 * LANES],
+    mask: [u16; 2 * LANES],
+    /// What the lanes start from, if this is their first fetch.
+    flips: [u16; 2 * LANES],
+    is_first: bool,
+    is_taken: [bool; 2],
+    from: [u16; 2],
+    lower: u32,
     to: usize,
 }
 
-/// The fetches of pieces that have the same place in their numbers.
-struct Gather {
-    lower: u32,
-    mask: u16,
-    fetches: Vec<Fetch>,
+/// How a field's codes become numbers.
+enum Reading {
+    /// `code * step + first`.
+    Line { first: f32, step: f32 },
+    Table(Box<[f32; 256]>),
+    Half,
+    Row,
+}
+
+impl Reading {
+    fn of(numbers: &Numbers, offset: f32) -> Self {
+        let table: Vec<_> = numbers.table.iter().map(|number| number + offset).collect();
+        let (first, step) = (table[0], table.get(1).map_or(0.0, |second| second - table[0]));
+        if table.iter().enumerate().all(|(code, number)| number.to_bits() == (code as f32 * step + first).to_bits()) {
+            return Self::Line { first, step };
+        }
+        Self::Table(Box::new(std::array::from_fn(|code| table[code % table.len()])))
+    }
+
+    fn of_float(float: &Float) -> Self {
+        match float {
+            Float::Half(_) => Self::Half,
+            Float::Table(numbers) => Self::of(numbers, -0.0),
+            Float::Row => Self::Row,
+        }
+    }
+
+    #[inline(always)]
+    fn read<S: Simd>(&self, simd: S, codes: &[u16; LANES], row_scale: f32) -> f32x16<S> {
+        let wide = widen(simd, codes);
+        match self {
+            &Self::Line { first, step } => f32x16::float_from(wide) * step + first,
+            Self::Table(table) => {
+                let mut numbers = [0.0; LANES];
+                for (number, &code) in numbers.iter_mut().zip(codes) {
+                    *number = table[usize::from(code as u8)];
+                }
+                numbers.simd_into(simd)
+            }
+            Self::Half => {
+                let magnitude = wide & 0x7fff;
+                let bias = magnitude.simd_lt(0x7c00).select(i32x16::splat(simd, 112 << 23), i32x16::splat(simd, 224 << 23));
+                let subnormal = f32x16::float_from(magnitude) * (1.0 / (1 << 24) as f32);
+                let unsigned = magnitude.simd_lt(0x400).select(subnormal.bitcast(), (magnitude << 13) + bias);
+                (unsigned | ((wide & 0x8000) << 16)).bitcast()
+            }
+            Self::Row => f32x16::splat(simd, row_scale),
+        }
+    }
 }
 
 /// Takes a row's bytes out of an interleaved tile.
@@ -67,15 +121,13 @@ enum Expand {
 pub(super) struct Plan {
     formula: Formula,
     group: usize,
-    /// The slots before gathering.
-    flips: Slots,
-    gathers: Vec<Gather>,
+    /// In the order of their slots.
+    fetches: Vec<Fetch>,
     /// Moves of 1, 2 and 4 bytes.
     moves: [Vec<Move>; 3],
     expand: Expand,
-    scales: [f32; 256],
-    shifts: [f32; 256],
-    mins: [f32; 256],
+    /// By field.
+    readings: [Reading; 5],
 }
 
 impl Plan {
@@ -102,48 +154,57 @@ impl Plan {
         };
         let group = formula.group();
         let code_step = if let Expand::Grid(width, _) | Expand::Trellis { width, .. } = expand { width } else { 1 };
-        let mut wanted = vec![(codes, 0, code_step), (&formula.scale.bits, SCALE, group)];
-        wanted.push((&formula.shift.bits, SHIFT, group));
-        wanted.extend(formula.d.bits().map(|bits| (bits, D, group)));
-        wanted.extend(formula.signs.as_ref().map(|signs| (&signs.bits, SIGNS, 8)));
-        if let Some((dmin, min)) = &formula.minimum {
-            wanted.extend(dmin.bits().map(|bits| (bits, DMIN, group)));
-            wanted.push((&min.bits, MIN, group));
+        let field = |bits, field: usize| (bits, slot(field, TILE / group), if field == SIGNS { 8 } else { group });
+        let mut wanted = vec![(codes, 0, code_step), field(&formula.scale.bits, SCALE), field(&formula.shift.bits, SHIFT)];
+        wanted.extend(formula.d.bits().map(|bits| field(bits, D)));
+        wanted.extend(formula.signs.as_ref().map(|signs| field(&signs.bits, SIGNS)));
+        let (mut dmin, mut min) = (Reading::Line { first: 0.0, step: 0.0 }, Reading::Line { first: 0.0, step: 0.0 });
+        if let Some((float, numbers)) = &formula.minimum {
+            wanted.extend(float.bits().map(|bits| field(bits, DMIN)));
+            wanted.push(field(&numbers.bits, MIN));
+            (dmin, min) = (Reading::of_float(float), Reading::of(numbers, -0.0));
         }
-        let (mut flips, mut gathers) = (Slots([0; SLOTS]), Vec::new());
+        let (mut flips, mut fetches) = ([0; SLOTS], Vec::new());
         for (bits, slot, step) in wanted {
-            flips.0[slot..slot + TILE / step].fill(bits.flip);
-            plan_gathers(kind, bits, slot, step, &mut gathers);
+            flips[slot..slot + TILE / step].fill(bits.flip);
+            plan_fetches(kind, bits, slot, step, &mut fetches);
         }
-        let padded = |numbers: &Numbers| std::array::from_fn(|code| numbers.table[code % numbers.table.len()]);
-        let (scales, shifts) = (padded(&formula.scale), padded(&formula.shift).map(|shift| shift + offset));
-        let mins = formula.minimum.as_ref().map_or([0.0; 256], |(_, min)| padded(min));
-        Self { group, flips, gathers, moves: plan_moves(kind), expand, scales, shifts, mins, formula }
+        fetches.sort_by_key(|fetch| fetch.to);
+        for same in fetches.chunk_by_mut(|a, b| a.to == b.to) {
+            (same[0].is_first, same[0].flips) = (true, flips.as_chunks().0[same[0].to]);
+        }
+        let (d, scale) = (Reading::of_float(&formula.d), Reading::of(&formula.scale, -0.0));
+        let readings = [d, dmin, scale, min, Reading::of(&formula.shift, offset)];
+        Self { group, fetches, moves: plan_moves(kind), expand, readings, formula }
     }
 }
 
 /// Adds the fetches that put `bits` of every `step`th weight of a tile into the slots from `slot`.
-fn plan_gathers(kind: &WeightType, bits: &Bits, slot: usize, step: usize, gathers: &mut Vec<Gather>) {
+fn plan_fetches(kind: &WeightType, bits: &Bits, slot: usize, step: usize, fetches: &mut Vec<Fetch>) {
     for piece in &bits.pieces {
         let (lower, mask) = ((16 - piece.width - piece.at) as u32, (((1u32 << piece.width) - 1) << piece.at) as u16);
-        let gather = gathers.iter().position(|gather| gather.mask == mask).unwrap_or_else(|| {
-            gathers.push(Gather { lower, mask, fetches: Vec::new() });
-            gathers.len() - 1
-        });
         for first in (0..TILE / step).step_by(LANES) {
+            let (to, half) = ((slot + first) / (2 * LANES), (slot + first) / LANES % 2);
             let position = |lane| {
                 let weight = Some((first + lane) * step).filter(|&weight| weight < TILE)?;
-                Some((8 * (weight / kind.block) * kind.block_bytes + piece.position(weight % kind.block)?, lane))
+                let bit = 8 * (weight / kind.block) * kind.block_bytes + piece.position(weight % kind.block)?;
+                Some((bit, half * LANES + lane))
             };
             let mut lanes: Vec<_> = (0..LANES).filter_map(position).collect();
             while let Some(from) = lanes.iter().map(|(bit, _)| bit / 8).min() {
-                let mut fetch = Fetch { shuffle: [0; 2 * LANES], raise: [0; LANES], from, to: slot + first };
+                let has_room = |fetch: &Fetch| fetch.to == to && fetch.lower == lower && !fetch.is_taken[half];
+                let index = fetches.iter().position(has_room).unwrap_or_else(|| {
+                    let (shuffle, [raise, mask, flips]) = ([0; _], [[0; _]; 3]);
+                    fetches.push(Fetch { shuffle, raise, mask, flips, is_first: false, is_taken: [false; 2], from: [0; 2], lower, to });
+                    fetches.len() - 1
+                });
+                let fetch = &mut fetches[index];
+                (fetch.is_taken[half], fetch.from[half]) = (true, from as u16);
                 for (bit, lane) in lanes.extract_if(.., |(bit, _)| *bit + piece.width <= 8 * (from + 16)) {
                     let byte = (bit / 8 - from) as u8;
                     fetch.shuffle[2 * lane..][..2].copy_from_slice(&[byte, (byte + 1) % 16]);
-                    fetch.raise[lane] = 1 << (16 - piece.width - bit % 8);
+                    (fetch.raise[lane], fetch.mask[lane]) = (1 << (16 - piece.width - bit % 8), mask);
                 }
-                gathers[gather].fetches.push(fetch);
             }
         }
     }
@@ -161,8 +222,10 @@ fn plan_moves(kind: &WeightType) -> [Vec<Move>; 3] {
     moves
 }
 
-pub(super) fn decode(rows: &Rows, row: usize, out: &mut [f32]) {
-    dispatch!(Level::new(), simd => decode_row(simd, rows, row, out));
+vectorized! {
+    pub(super) fn decode(simd; rows: &Rows, row: usize, out: &mut [f32]) {
+        decode_row(simd, rows, row, out);
+    }
 }
 
 #[inline(always)]
@@ -183,7 +246,7 @@ fn decode_row<S: Simd>(simd: S, rows: &Rows, row: usize, out: &mut [f32]) {
             let plan = kind.plan.get_or_init(|| Plan::new(kind, formula(&kind.layout)));
             let row_scale = kind.header_scale().map_or(1.0, |scale| scale.read(&headers[lane * kind.row_header..]));
             let tile_bytes = TILE / kind.block * kind.block_bytes * kind.interleave;
-            let (mut own, mut spare): (Stored, _) = ([0; _], None);
+            let (mut own, mut spare, mut slots): (Stored, _, _) = ([0; _], None, Slots([0; _]));
             for (tile, out) in out.chunks_mut(TILE).enumerate() {
                 let rest = &blocks[tile * tile_bytes..];
                 let stored = match rest.first_chunk() {
@@ -197,7 +260,7 @@ fn decode_row<S: Simd>(simd: S, rows: &Rows, row: usize, out: &mut [f32]) {
                     Some(whole) => whole,
                     None => spare.insert([0.0; TILE]),
                 };
-                plan.decode_tile(simd, stored, row_scale, whole);
+                plan.decode_tile(simd, stored, row_scale, &mut slots.0, whole);
                 if let Some(spare) = &spare {
                     out.copy_from_slice(&spare[..out.len()]);
                 }
@@ -230,17 +293,16 @@ impl Plan {
     }
 
     #[inline(always)]
-    fn decode_tile<S: Simd>(&self, simd: S, stored: &Stored, row_scale: f32, out: &mut [f32; TILE]) {
-        let Slots(slots) = &mut self.flips.clone();
-        for gather in &self.gathers {
-            let (lower, mask) = (gather.lower, u16x16::splat(simd, gather.mask));
-            for fetch in &gather.fetches {
-                let window = *stored[fetch.from % REACH..].first_chunk().expect("the tile is followed by 16 bytes");
-                let pairs = look_up(simd, window, fetch.shuffle.simd_into(simd));
-                let piece = ((pairs * u16x16::simd_from(simd, fetch.raise)) >> lower) & mask;
-                let lanes = &mut slots.as_chunks_mut().0[fetch.to / LANES % (SLOTS / LANES)];
-                *lanes = (piece ^ u16x16::simd_from(simd, *lanes)).into();
+    fn decode_tile<S: Simd>(&self, simd: S, stored: &Stored, row_scale: f32, slots: &mut [u16; SLOTS], out: &mut [f32; TILE]) {
+        let mut lanes = u16x32::splat(simd, 0);
+        for fetch in &self.fetches {
+            if fetch.is_first {
+                lanes = fetch.flips.simd_into(simd);
             }
+            let windows = window(simd, stored, fetch.from[0]).combine(window(simd, stored, fetch.from[1]));
+            let pairs: u16x32<S> = windows.swizzle_dyn_within_blocks(u8x64::simd_from(simd, fetch.shuffle)).bitcast();
+            lanes ^= ((pairs * u16x32::simd_from(simd, fetch.raise)) >> fetch.lower) & u16x32::simd_from(simd, fetch.mask);
+            slots.as_chunks_mut().0[fetch.to % (SLOTS / LANES / 2)] = lanes.into();
         }
         self.expand.apply(simd, slots.first_chunk_mut().expect("codes come first"));
         match self.group {
@@ -250,7 +312,7 @@ impl Plan {
         }
         if let Some(signs) = &self.formula.signs {
             let to_top = u32x8::from_fn(simd, |bit| 1 << (31 - bit));
-            for (octet, &code) in out.as_chunks_mut::<8>().0.iter_mut().zip(&slots[SIGNS..]) {
+            for (octet, &code) in out.as_chunks_mut::<8>().0.iter_mut().zip(&slots[slot(SIGNS, TILE / self.group)..]) {
                 let negated = (to_top * u32::from(signs.table[usize::from(code)] as u8)) & (1 << 31);
                 let bits: u32x8<S> = f32x8::simd_from(simd, *octet).bitcast();
                 *octet = (bits ^ negated).bitcast::<f32x8<S>>().into();
@@ -266,50 +328,49 @@ impl Plan {
         row_scale: f32,
         out: &mut [f32; TILE],
     ) {
-        let code = |slot: usize| usize::from(slots[slot] as u8);
-        let d = self.formula.d.gathered::<GROUPS>(&slots[D..], row_scale);
-        let dmin = match &self.formula.minimum {
-            Some((dmin, _)) => dmin.gathered(&slots[DMIN..], row_scale),
-            None => [0.0; GROUPS],
-        };
-        let factor = self.formula.factor;
-        let (codes, out) = (slots.as_chunks::<LANES>().0, out.as_chunks_mut::<8>().0);
-        for first in (0..TILE).step_by(32) {
-            let [early, late] = [codes[first / LANES], codes[first / LANES + 1]];
-            let (early, late) = (simd.widen_u16x16(early.simd_into(simd)), simd.widen_u16x16(late.simd_into(simd)));
-            let octets = [early.0, early.1, late.0, late.1];
-            for part in 0..32 / GROUP {
-                let group = first / GROUP + part;
-                let scale = d[group] * factor * self.scales[code(SCALE + group)];
-                let (shift, min) = (self.shifts[code(SHIFT + group)], dmin[group] * self.mins[code(MIN + group)]);
-                for octet in part * GROUP / 8..(part + 1) * GROUP / 8 {
-                    let values = simd.cvt_f32_i32x8(octets[octet].bitcast());
-                    out[first / 8 + octet] = ((values + shift) * scale - min).into();
-                }
+        let (codes, out) = (slots.as_chunks::<LANES>().0, out.as_chunks_mut::<LANES>().0);
+        let [mut scales, mut shifts, mut mins] = [[0.0; 2 * LANES]; 3];
+        for part in 0..GROUPS.div_ceil(LANES) {
+            macro_rules! read {
+                ($field:ident) => {
+                    self.readings[$field].read(simd, &codes[slot($field, GROUPS) / LANES + part], row_scale)
+                };
+            }
+            (read!(D) * self.formula.factor * read!(SCALE)).store_array(&mut scales.as_chunks_mut().0[part]);
+            read!(SHIFT).store_array(&mut shifts.as_chunks_mut().0[part]);
+            (read!(DMIN) * read!(MIN)).store_array(&mut mins.as_chunks_mut().0[part]);
+        }
+        // Broadcasting from memory is free, and from a register it is not.
+        let (scales, shifts, mins) = std::hint::black_box((&scales, &shifts, &mins));
+        for (pair, (codes, out)) in codes.chunks_exact(2).zip(out.chunks_exact_mut(2)).enumerate() {
+            for half in 0..2 {
+                let (values, at) = (widen(simd, &codes[half]), (2 * pair + half) * LANES);
+                let shifted = f32x16::float_from(values) + spread::<S, GROUP>(simd, shifts, at);
+                (shifted * spread::<S, GROUP>(simd, scales, at) - spread::<S, GROUP>(simd, mins, at)).store_array(&mut out[half]);
             }
         }
     }
 }
 
-impl Float {
-    #[inline(always)]
-    fn gathered<const N: usize>(&self, codes: &[u16], row_scale: f32) -> [f32; N] {
-        let (mut values, codes) = ([row_scale; N], &codes[..N]);
-        match self {
-            Self::Half(_) => {
-                for (value, &code) in values.iter_mut().zip(codes) {
-                    *value = half_to_f32(code);
-                }
-            }
-            Self::Table(numbers) => {
-                for (value, &code) in values.iter_mut().zip(codes) {
-                    *value = numbers.table[usize::from(code)];
-                }
-            }
-            Self::Row => {}
-        }
-        values
+/// For the 16 weights from `at`, their groups' numbers.
+#[inline(always)]
+fn spread<S: Simd, const GROUP: usize>(simd: S, numbers: &[f32; 2 * LANES], at: usize) -> f32x16<S> {
+    match GROUP {
+        8 => f32x8::splat(simd, numbers[at / 8]).combine(f32x8::splat(simd, numbers[at / 8 + 1])),
+        _ => f32x16::splat(simd, numbers[at / GROUP]),
     }
+}
+
+#[inline(always)]
+fn widen<S: Simd>(simd: S, codes: &[u16; LANES]) -> i32x16<S> {
+    let (low, high) = simd.widen_u16x16((*codes).simd_into(simd));
+    low.combine(high).bitcast()
+}
+
+#[inline(always)]
+fn window<S: Simd>(simd: S, stored: &Stored, from: u16) -> u8x32<S> {
+    let bytes = *stored[usize::from(from) % REACH..].first_chunk().expect("the tile is followed by 16 bytes");
+    u8x32::block_splat(u8x16::simd_from(simd, bytes))
 }
 
 impl Expand {
@@ -318,9 +379,9 @@ impl Expand {
         match self {
             Self::Nothing => {}
             Self::Levels(parts) => {
-                for lanes in codes.as_chunks_mut::<LANES>().0 {
-                    let codes = u16x16::simd_from(simd, *lanes);
-                    let (low, high): (u8x32<S>, _) = ((codes & 15).bitcast(), codes >> 4);
+                for lanes in codes.as_chunks_mut::<{ 2 * LANES }>().0 {
+                    let codes = u16x32::simd_from(simd, *lanes);
+                    let (low, high): (u8x64<S>, _) = ((codes & 15).bitcast(), codes >> 4);
                     let mut levels = look_up(simd, parts[0], low);
                     for (index, &part) in (1u16..).zip(&parts[1..]) {
                         levels = high.simd_eq(index).select(look_up(simd, part, low), levels);
@@ -359,8 +420,8 @@ impl Expand {
 }
 
 #[inline(always)]
-fn look_up<S: Simd>(simd: S, table: [u8; 16], codes: u8x32<S>) -> u16x16<S> {
-    u8x32::block_splat(u8x16::simd_from(simd, table)).swizzle_dyn_within_blocks(codes).bitcast()
+fn look_up<S: Simd>(simd: S, table: [u8; 16], codes: u8x64<S>) -> u16x32<S> {
+    u8x64::block_splat(u8x16::simd_from(simd, table)).swizzle_dyn_within_blocks(codes).bitcast()
 }
 
 /// Replaces the indices at the start of `codes` by their entries, from the back, so that none is overwritten unread.
