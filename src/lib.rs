@@ -15,5 +15,6 @@ pub mod placement;
 pub mod program;
 pub mod quant;
 pub mod report;
+mod simd;
 pub mod text;
 pub mod tokenizer;

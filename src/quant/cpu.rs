@@ -10,7 +10,7 @@ use fearless_simd::{f32x8, f32x16, i32x16, u8x16, u8x32, u8x64, u16x16, u16x32, 
 use super::bits::Bits;
 use super::formula::{Float, Formula, Numbers, TRELLIS_MEAN, TRELLIS_POWERS, TRELLIS_START, Values};
 use super::{Coding, Rows, WeightType};
-use crate::backend::cpu::simd::vectorized;
+use crate::simd::vectorized;
 
 const TILE: usize = 256;
 const LANES: usize = 16;
@@ -54,7 +54,10 @@ struct Fetch {
 /// How a field's codes become numbers.
 enum Reading {
     /// `code * step + first`.
-    Line { first: f32, step: f32 },
+    Line {
+        first: f32,
+        step: f32,
+    },
     Table(Box<[f32; 256]>),
     Half,
     Row,
@@ -92,7 +95,8 @@ impl Reading {
             }
             Self::Half => {
                 let magnitude = wide & 0x7fff;
-                let bias = magnitude.simd_lt(0x7c00).select(i32x16::splat(simd, 112 << 23), i32x16::splat(simd, 224 << 23));
+                let bias =
+                    magnitude.simd_lt(0x7c00).select(i32x16::splat(simd, 112 << 23), i32x16::splat(simd, 224 << 23));
                 let subnormal = f32x16::float_from(magnitude) * (1.0 / (1 << 24) as f32);
                 let unsigned = magnitude.simd_lt(0x400).select(subnormal.bitcast(), (magnitude << 13) + bias);
                 (unsigned | ((wide & 0x8000) << 16)).bitcast()
@@ -155,7 +159,8 @@ impl Plan {
         let group = formula.group();
         let code_step = if let Expand::Grid(width, _) | Expand::Trellis { width, .. } = expand { width } else { 1 };
         let field = |bits, field: usize| (bits, slot(field, TILE / group), if field == SIGNS { 8 } else { group });
-        let mut wanted = vec![(codes, 0, code_step), field(&formula.scale.bits, SCALE), field(&formula.shift.bits, SHIFT)];
+        let mut wanted =
+            vec![(codes, 0, code_step), field(&formula.scale.bits, SCALE), field(&formula.shift.bits, SHIFT)];
         wanted.extend(formula.d.bits().map(|bits| field(bits, D)));
         wanted.extend(formula.signs.as_ref().map(|signs| field(&signs.bits, SIGNS)));
         let (mut dmin, mut min) = (Reading::Line { first: 0.0, step: 0.0 }, Reading::Line { first: 0.0, step: 0.0 });
@@ -195,7 +200,17 @@ fn plan_fetches(kind: &WeightType, bits: &Bits, slot: usize, step: usize, fetche
                 let has_room = |fetch: &Fetch| fetch.to == to && fetch.lower == lower && !fetch.is_taken[half];
                 let index = fetches.iter().position(has_room).unwrap_or_else(|| {
                     let (shuffle, [raise, mask, flips]) = ([0; _], [[0; _]; 3]);
-                    fetches.push(Fetch { shuffle, raise, mask, flips, is_first: false, is_taken: [false; 2], from: [0; 2], lower, to });
+                    fetches.push(Fetch {
+                        shuffle,
+                        raise,
+                        mask,
+                        flips,
+                        is_first: false,
+                        is_taken: [false; 2],
+                        from: [0; 2],
+                        lower,
+                        to,
+                    });
                     fetches.len() - 1
                 });
                 let fetch = &mut fetches[index];
@@ -293,7 +308,14 @@ impl Plan {
     }
 
     #[inline(always)]
-    fn decode_tile<S: Simd>(&self, simd: S, stored: &Stored, row_scale: f32, slots: &mut [u16; SLOTS], out: &mut [f32; TILE]) {
+    fn decode_tile<S: Simd>(
+        &self,
+        simd: S,
+        stored: &Stored,
+        row_scale: f32,
+        slots: &mut [u16; SLOTS],
+        out: &mut [f32; TILE],
+    ) {
         let mut lanes = u16x32::splat(simd, 0);
         for fetch in &self.fetches {
             if fetch.is_first {
@@ -301,7 +323,8 @@ impl Plan {
             }
             let windows = window(simd, stored, fetch.from[0]).combine(window(simd, stored, fetch.from[1]));
             let pairs: u16x32<S> = windows.swizzle_dyn_within_blocks(u8x64::simd_from(simd, fetch.shuffle)).bitcast();
-            lanes ^= ((pairs * u16x32::simd_from(simd, fetch.raise)) >> fetch.lower) & u16x32::simd_from(simd, fetch.mask);
+            lanes ^=
+                ((pairs * u16x32::simd_from(simd, fetch.raise)) >> fetch.lower) & u16x32::simd_from(simd, fetch.mask);
             slots.as_chunks_mut().0[fetch.to % (SLOTS / LANES / 2)] = lanes.into();
         }
         self.expand.apply(simd, slots.first_chunk_mut().expect("codes come first"));
@@ -346,7 +369,8 @@ impl Plan {
             for half in 0..2 {
                 let (values, at) = (widen(simd, &codes[half]), (2 * pair + half) * LANES);
                 let shifted = f32x16::float_from(values) + spread::<S, GROUP>(simd, shifts, at);
-                (shifted * spread::<S, GROUP>(simd, scales, at) - spread::<S, GROUP>(simd, mins, at)).store_array(&mut out[half]);
+                (shifted * spread::<S, GROUP>(simd, scales, at) - spread::<S, GROUP>(simd, mins, at))
+                    .store_array(&mut out[half]);
             }
         }
     }

@@ -13,10 +13,10 @@ use super::context::{Array, Context};
 use super::kernel::{Multiplication, Operand};
 use super::memory::{Local, Scattered};
 use super::pack::{Layout, transpose};
-use super::simd::*;
 use super::vector;
 use crate::backend::Site;
 use crate::program::{Attention, Sequence};
+use crate::simd::*;
 
 /// Also the step in which a segment of keys can be cut short.
 const QUERY_BLOCK: usize = 32;
@@ -56,6 +56,11 @@ pub fn attention(context: &Context, op: &Attention) -> Result<()> {
         });
         context.team.each(blocks, |(head, rows)| {
             for query_head in head.index * group..(head.index + 1) * group {
+                for row in rows.clone() {
+                    queries.prefetch(row, query_head * key_size, key_size);
+                    let start = (row * op.heads + query_head) * value_size;
+                    vectors(value_size).for_each(|column| prefetch(output.address(start + column)));
+                }
                 head.attend(
                     rows.clone(),
                     |row| &queries.row(row)[query_head * key_size..],
@@ -108,6 +113,7 @@ fn pack_keys(sequence: &Sequence, (own, shared): (&Array, Option<&Array>), head:
     let (own_size, mut key) = (layout.depth - shared.map_or(0, |shared| shared.width), Local::new(layout.depth));
     layout.pack_strips(vectors.len(), strips, |index, packed| {
         let row = sequence.row_at(vectors.start + index);
+        own.prefetch(row + 8, head * own_size, own_size);
         let own = &own.row(row)[head * own_size..][..own_size];
         let Some(shared) = shared else { return layout.pack_row(own, packed) };
         key[..own_size].copy_from_slice(own);
@@ -122,7 +128,9 @@ fn pack_values(sequence: &Sequence, values: &Array, first_column: usize, piece: 
     let (length, stride) = (layout.depth, layout.depth.next_multiple_of(2 * LANES) + LANES);
     let mut transposed = Local::new(columns.len() * stride);
     for first in vectors(length) {
-        let row = |lane: usize| values.row(sequence.row_at((first + lane).min(length - 1)));
+        let row_at = |lane: usize| sequence.row_at((first + lane).min(length - 1));
+        (LANES..2 * LANES).for_each(|lane| values.prefetch(row_at(lane), first_column + columns.start, columns.len()));
+        let row = |lane: usize| values.row(row_at(lane));
         let rows = std::array::from_fn(|lane| &row(lane)[first_column + columns.start..][..columns.len()]);
         transpose(rows, &mut transposed[first..], stride);
     }

@@ -10,6 +10,7 @@ use super::weights::Weights;
 use super::{Arithmetic, vector};
 use crate::backend::{Call, Element, F16_MAX, Place, Site};
 use crate::program::{ConstantId, Format, RowSet, Value};
+use crate::simd::prefetch_all;
 
 /// The values that a task of a light operation has.
 pub const TASK_VALUES: usize = 1 << 15;
@@ -34,6 +35,11 @@ pub struct Array<'a> {
 impl Array<'_> {
     pub fn row(&self, row: usize) -> &[f32] {
         &self.values[row * self.width..][..self.width]
+    }
+
+    /// Starts to fetch some columns of a row, if it exists. A processor does not foresee such short runs.
+    pub fn prefetch(&self, row: usize, first: usize, count: usize) {
+        prefetch_all(self.values.get(row * self.width + first..).and_then(|rest| rest.get(..count)));
     }
 }
 

@@ -9,9 +9,9 @@ use fearless_simd::prelude::*;
 use super::context::Context;
 use super::memory::{self, Scattered};
 use super::product::score_rows;
-use super::simd::{exp, load, load_or, vectorized, vectors};
 use super::{Arithmetic, tiling, vector};
 use crate::program::{Contrast, Gap, Score};
+use crate::simd::{exp, load, load_or, vectorized, vectors};
 
 /// Enough to give each thread whole tiles, and few enough that the waiting logits stay in the last-level cache.
 fn block_rows() -> usize {

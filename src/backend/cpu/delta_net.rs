@@ -10,9 +10,9 @@ use fearless_simd::prelude::*;
 
 use super::context::Context;
 use super::memory::{Local, Scattered};
-use super::simd::{LANES, load, store, unrolled, vectorized};
 use super::vector;
 use crate::program::DeltaNet;
+use crate::simd::{LANES, load, store, unrolled, vectorized};
 
 /// Positions that are prepared at a time.
 const RUN: usize = 16;
@@ -40,6 +40,7 @@ pub fn delta_net(context: &Context, op: &DeltaNet) -> Result<()> {
             let mut positions = Vec::with_capacity(RUN);
             for (&row, inputs) in rows.iter().zip(inputs.chunks_mut(3 * size)) {
                 for (source, input) in sources.iter().zip(inputs.chunks_mut(size)) {
+                    mixed.prefetch(row + RUN, source * size, size);
                     input.copy_from_slice(&mixed.row(row)[source * size..][..size]);
                 }
                 let [query, key, values] =

@@ -6,8 +6,8 @@ use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16};
 
 use super::pack::Layout;
-use super::simd::{LANES, prefetch, unrolled, vectorized};
 use super::tile::{self, FLOATS, INTEGERS, Line, ROWS, WINOGRAD};
+use crate::simd::{LANES, prefetch, unrolled, vectorized};
 
 /// Words in a segment.
 const SEGMENT_WORDS: usize = 128;

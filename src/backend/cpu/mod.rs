@@ -13,7 +13,6 @@ mod pack;
 mod product;
 mod route;
 mod rowwise;
-pub(crate) mod simd;
 mod team;
 mod tile;
 mod tiling;
@@ -27,11 +26,11 @@ use anyhow::{Result, bail};
 use self::context::Context;
 use self::kernel::Kernel;
 use self::memory::HostMemory;
-pub use self::simd::instruction_set;
 use self::team::Team;
 use super::{Backend, Buffer, Call, Element, Fence, Memory, Precision, Sizes};
 use crate::gguf::Tensor;
 use crate::program::{Batch, Format, Matrix, Op, Part, Program};
+pub use crate::simd::instruction_set;
 
 /// Clones share the threads.
 #[derive(Clone)]

@@ -14,8 +14,8 @@ use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i16x32, i32x8, i32x16};
 
 use super::memory::Local;
-use super::simd::*;
 use super::tile::FOLDED;
+use crate::simd::*;
 
 /// The root of 2^31, less what rounding can add to a norm.
 const NORM_LIMIT: f32 = 46_300.0;

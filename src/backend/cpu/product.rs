@@ -8,12 +8,12 @@ use fearless_simd::{f32x16, i32x16};
 
 use super::context::Context;
 use super::memory::{self, Scattered};
-use super::simd::*;
 use super::tiling::{Order, Run, Slot, Tiling};
-use super::vector;
+use super::vector::{self, rounded};
 use super::weights::Weights;
 use crate::backend::{Element, Site};
 use crate::program::{Activation, Product, Score, Tally};
+use crate::simd::*;
 
 fn slots_of(rows: Range<usize>) -> Vec<Slot> {
     rows.map(|row| Slot { row, choice: 0 }).collect()

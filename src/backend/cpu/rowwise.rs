@@ -32,6 +32,7 @@ pub fn norm(context: &Context, op: &Norm) -> Result<()> {
     let mut copy = op.wide_copy.map(|copy| context.write(copy)).transpose()?;
     let copy = copy.as_deref_mut().map(Scattered::new);
     context.produce(op.output, op.accumulate, |row, out| {
+        input.prefetch(row + 1, 0, out.len());
         out.copy_from_slice(input.row(row));
         normalise(out, &op.rms, weight.as_deref(), op.scale);
         if let Some(gate) = &gate {

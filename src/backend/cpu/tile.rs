@@ -9,7 +9,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i16x32, i32x16};
 
-use super::simd::{LANES, unrolled};
+use crate::simd::{LANES, unrolled};
 
 pub const ROWS: usize = 4;
 /// Of each 16 words, this many are folded with the one 8 later. The rest are multiplied plainly, to keep all pipes busy.

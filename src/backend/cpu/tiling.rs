@@ -8,6 +8,7 @@ use super::memory::Local;
 use super::team::Team;
 use super::tile::ROWS;
 use super::weights::Weights;
+use crate::simd::prefetch_all;
 
 const TILE_ROWS: usize = 128;
 /// Divides the vocabulary step, so that the head's sums fall into the same groups for any slab.
@@ -90,7 +91,8 @@ impl Tiling<'_> {
         let pieces = runs.iter().zip(&mut packed);
         let tasks = pieces.flat_map(|(run, packed)| run.slots.chunks(rows).zip(packed.chunks_mut(rows * size)));
         self.team.each(tasks, |(slots, packed)| {
-            for (&slot, row) in slots.iter().zip(packed.chunks_mut(size)) {
+            for (index, (&slot, row)) in slots.iter().zip(packed.chunks_mut(size)).enumerate() {
+                prefetch_all(slots.get(index + 1).map(|&next| (self.input)(next)));
                 layout.pack_row((self.input)(slot), row);
             }
         });

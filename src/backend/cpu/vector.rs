@@ -5,9 +5,9 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16};
 
-use super::simd::*;
-use crate::backend::Element;
+use crate::backend::{Element, F16_MAX};
 use crate::program::Activation;
+use crate::simd::*;
 
 vectorized! {
     /// The bits of the largest absolute value, which are at least those of infinity if any value is not finite.
@@ -145,6 +145,23 @@ pub fn activated<S: Simd>(simd: S, x: f32x16<S>, activation: Activation) -> f32x
         Activation::Gelu => x * (x * x).mul_add(0.044_715 * GELU, GELU),
     };
     times_sigmoid(simd, x, argument)
+}
+
+/// Each value rounded to what `element` can hold, ties to even. F16 overflows to infinity, and NaN stays NaN.
+#[inline(always)]
+pub fn rounded<S: Simd>(simd: S, x: f32x16<S>, element: Element) -> f32x16<S> {
+    let bits: i32x16<S> = x.bitcast();
+    match element {
+        Element::F32 => x,
+        Element::Bf16 => x.simd_eq(x).select(((bits + 0x7fff + ((bits >> 16) & 1)) & !0xffff).bitcast(), x),
+        Element::F16 => {
+            // Adding a power of two whose last bit is the last that F16 has at this size rounds there.
+            let (least, most) = (i32x16::splat(simd, (127 - 14) << 23), i32x16::splat(simd, (127 + 16) << 23));
+            let step: f32x16<S> = ((bits & (255 << 23)).max(least).min(most) + (13 << 23)).bitcast();
+            let size = (x.abs() + step) - step;
+            size.simd_gt(F16_MAX).select(f32x16::splat(simd, f32::INFINITY), size).copysign(x)
+        }
+    }
 }
 
 #[cfg(test)]

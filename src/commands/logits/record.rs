@@ -5,9 +5,9 @@ use anyhow::{Result, ensure};
 use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
 
-use crate::backend::cpu::simd::{ROUNDER, exp, load, load_or, vectorized, vectors};
 use crate::metrics::divergence::{Pair, Prediction};
 use crate::program::Tally;
+use crate::simd::{ROUNDER, exp, load, load_or, vectorized, vectors};
 
 /// Logits further than this below the largest are stored as if they were not. llama.cpp also leaves tokens with a
 /// log-probability this far below 0 out of the divergence.

@@ -5,8 +5,6 @@ use std::sync::LazyLock;
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, f32x16, i32x16};
 
-use crate::backend::{Element, F16_MAX};
-
 pub const LANES: usize = 16;
 
 /// The best level that the processor has. `GPERPLEXITY_SIMD=avx2` holds it to AVX2, to time or test that path.
@@ -41,7 +39,7 @@ macro_rules! vectorized {
         $visibility fn $name($($argument: $kind),*) $(-> $result)? {
             #[inline(always)]
             fn generic<S: fearless_simd::Simd>($simd: S, $($argument: $kind),*) $(-> $result)? $body
-            fearless_simd::dispatch!($crate::backend::cpu::simd::level(), simd => generic(simd, $($argument),*))
+            fearless_simd::dispatch!($crate::simd::level(), simd => generic(simd, $($argument),*))
         }
     )*};
 }
@@ -115,23 +113,6 @@ pub fn times_sigmoid<S: Simd>(simd: S, numerator: f32x16<S>, x: f32x16<S>) -> f3
     numerator / (exp(simd, -x) + 1.0)
 }
 
-/// Each value rounded to what `element` can hold, ties to even. F16 overflows to infinity, and NaN stays NaN.
-#[inline(always)]
-pub fn rounded<S: Simd>(simd: S, x: f32x16<S>, element: Element) -> f32x16<S> {
-    let bits: i32x16<S> = x.bitcast();
-    match element {
-        Element::F32 => x,
-        Element::Bf16 => x.simd_eq(x).select(((bits + 0x7fff + ((bits >> 16) & 1)) & !0xffff).bitcast(), x),
-        Element::F16 => {
-            // Adding a power of two whose last bit is the last that F16 has at this size rounds there.
-            let (least, most) = (i32x16::splat(simd, (127 - 14) << 23), i32x16::splat(simd, (127 + 16) << 23));
-            let step: f32x16<S> = ((bits & (255 << 23)).max(least).min(most) + (13 << 23)).bitcast();
-            let size = (x.abs() + step) - step;
-            size.simd_gt(F16_MAX).select(f32x16::splat(simd, f32::INFINITY), size).copysign(x)
-        }
-    }
-}
-
 /// Starts to bring a cache line into the second-level cache.
 #[inline(always)]
 pub fn prefetch(_address: *const f32) {
@@ -142,6 +123,12 @@ pub fn prefetch(_address: *const f32) {
     }
 }
 
+/// The same for all of a slice, or for none if there is none.
+#[inline(always)]
+pub fn prefetch_all(values: Option<&[f32]>) {
+    values.unwrap_or_default().chunks(LANES).for_each(|line| prefetch(line.as_ptr()));
+}
+
 /// Repeats a block for each listed value, or for those of 0 to 3 that are below a constant. Vectors in an array stay in
 /// registers only if every loop over it is unrolled, and the compiler gives up on the larger ones.
 macro_rules! unrolled {
@@ -150,7 +137,7 @@ macro_rules! unrolled {
         $body
     })*}};
     ($name:ident < $end:ident $body:block) => {
-        $crate::backend::cpu::simd::unrolled!($name in [0, 1, 2, 3] { if $name < $end $body })
+        $crate::simd::unrolled!($name in [0, 1, 2, 3] { if $name < $end $body })
     };
 }
 pub(crate) use unrolled;
