@@ -30,6 +30,7 @@ pub(super) struct Supply<'a> {
     upcoming: VecDeque<(Arc<Tensor>, Range<usize>)>,
     /// Asked for, each with its range of the ring.
     pending: VecDeque<(Range<usize>, Ticket)>,
+    in_use: VecDeque<(Arc<Tensor>, Range<usize>)>,
     key: Key,
     /// The time for which the device had nothing to do for want of weights.
     pub starved: Duration,
@@ -48,8 +49,8 @@ impl<'a> Supply<'a> {
             resident.insert(identity(tensor), (buffer, ticket));
         }
         let ring = (*devices != [CPU]).then(|| device.allocate(memory.ring)).transpose()?;
-        let (upcoming, pending) = Default::default();
-        Ok(Self { run, loader, device, resident, ring, upcoming, pending, key, starved: Duration::ZERO })
+        let (upcoming, pending, in_use) = Default::default();
+        Ok(Self { run, loader, device, resident, ring, upcoming, pending, in_use, key, starved: Duration::ZERO })
     }
 
     /// The leg's loads must then be decoded in their order.
@@ -88,7 +89,11 @@ impl<'a> Supply<'a> {
             self.device.decode(part, &own, &decoded[*index])?;
         }
         if self.ring.is_none() {
-            unmap(&load.tensor, &load.bytes);
+            // The CPU reads a slab of experts where it lies, so the last loads stay mapped.
+            self.in_use.push_back((load.tensor.clone(), load.bytes.clone()));
+            if let Some((tensor, bytes)) = (self.in_use.len() > 2).then(|| self.in_use.pop_front()).flatten() {
+                unmap(&tensor, &bytes);
+            }
         }
         if streamed { self.ask_ahead() } else { Ok(()) }
     }

@@ -150,33 +150,30 @@ fn tiles<S: Simd, const WIDTH: usize, const USED: usize, const METHOD: u8>(
             (0..USED).for_each(|vector| prefetch(destination.wrapping_add(columns.start + vector * LANES)));
         }
         let rows = &left.words[tile * ROWS * row..][..ROWS * row];
-        let (mut words, mut row_scales) = ([&[][..]; ROWS], [0.0; ROWS]);
-        let mut products = [[f32x16::splat(simd, 0.0); USED]; ROWS];
+        let mut words = [&[][..]; ROWS];
         unrolled!(index < ROWS {
             let packed = &rows[index * row..][..row];
-            (words[index], row_scales[index]) = (packed[body.clone()].as_chunks().0, packed[scale]);
+            words[index] = packed[body.clone()].as_chunks().0;
+            prefetch(&packed[scale]);
             if columns.end == right.count && !last {
                 body.clone().step_by(LANES).for_each(|word| prefetch(packed.as_ptr().wrapping_add(word + body.len())));
             }
-            if METHOD == WINOGRAD {
-                let own = i32x16::splat(simd, (packed[scale + 1].to_bits() as i32).wrapping_neg());
-                unrolled!(vector < USED {
-                    let terms: i32x16<S> = f32x16::load_array_ref(simd, &column_terms[vector]).bitcast();
-                    products[index][vector] = (own - terms).bitcast();
-                });
-            }
         });
-        let products = tile::accumulate::<S, WIDTH, USED, METHOD>(simd, words, steps, products);
+        let products = tile::products::<S, WIDTH, USED, METHOD>(simd, words, steps);
         unrolled!(index < ROWS {
+            let &[row_scale, row_term] = rows[index * row + scale..].first_chunk().expect("a row has its scales");
             let out = &mut job.sums[(tile * ROWS + index) * stride + columns.start..][..USED * LANES];
             unrolled!(vector < USED {
                 let (mut product, out) = (products[index][vector], &mut out.as_chunks_mut().0[vector]);
                 if METHOD != FLOATS {
-                    let column_scales = f32x16::load_array_ref(simd, &column_scales[vector]);
-                    product = f32x16::float_from(product.bitcast::<i32x16<S>>()) * column_scales;
+                    let mut exact: i32x16<S> = product.bitcast();
+                    if METHOD == WINOGRAD {
+                        exact -= f32x16::load_array_ref(simd, &column_terms[vector]).bitcast::<i32x16<S>>() + row_term.to_bits() as i32;
+                    }
+                    product = f32x16::float_from(exact) * f32x16::load_array_ref(simd, &column_scales[vector]);
                 }
                 let before = if add { f32x16::load_array_ref(simd, out) } else { f32x16::splat(simd, 0.0) };
-                product.mul_add(row_scales[index], before).store_array(out);
+                product.mul_add(row_scale, before).store_array(out);
             });
         });
     }

@@ -112,7 +112,7 @@ impl Sizes for Arithmetic {
     }
 
     fn best_slab_bytes(&self) -> usize {
-        cores().max(4) << 21
+        cores().max(8) << 21
     }
 }
 

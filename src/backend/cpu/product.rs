@@ -16,7 +16,7 @@ use crate::program::{Activation, Product, Score, Tally};
 use crate::simd::*;
 
 fn slots_of(rows: Range<usize>) -> Vec<Slot> {
-    rows.map(|row| Slot { row, choice: 0 }).collect()
+    rows.map(|row| Slot { row, choice: 0, weight: 1.0 }).collect()
 }
 
 pub fn product(context: &Context, op: &Product) -> Result<()> {
@@ -27,14 +27,14 @@ pub fn product(context: &Context, op: &Product) -> Result<()> {
     if let Some(routes) = &routes {
         (first_expert, by_expert) = (call.slab.start, vec![Vec::new(); call.slab.len()]);
         for row in 0..rows {
-            for (choice, &expert) in routes.row(row)[..routes.width / 2].iter().enumerate() {
+            let (experts, weights) = routes.row(row).split_at(routes.width / 2);
+            for (choice, &expert) in experts.iter().enumerate() {
                 if let Some(slots) = by_expert.get_mut((expert as usize).wrapping_sub(first_expert)) {
-                    slots.push(Slot { row, choice });
+                    slots.push(Slot { row, choice, weight: weights[choice] });
                 }
             }
         }
     }
-    let combines = routes.as_ref().filter(|_| op.accumulate);
     let gate_bias = op.gate.as_ref().and_then(|gate| gate.bias);
     let biases = [context.optional_constant(op.bias)?, context.optional_constant(gate_bias)?];
     let (mut output, width) = (context.write(op.output)?, call.shape(op.output).width);
@@ -44,11 +44,10 @@ pub fn product(context: &Context, op: &Product) -> Result<()> {
         |slot: Slot, column: usize| slot.row * width + column + if op.accumulate { 0 } else { slot.choice * outputs };
     let (gate, element) = (op.gate.as_ref().map(|gate| gate.activation), context.element(op.output));
     let finish = |slot: Slot, columns: Range<usize>, sums: [&mut [f32]; 2]| {
-        let weight = || combines.map_or(1.0, |routes| routes.row(slot.row)[routes.width / 2 + slot.choice]);
         let ending = Ending {
             biases: biases.each_ref().map(|bias| bias.as_ref().map(|bias| &bias[columns.clone()])),
             gate: gate.map(|activation| (activation, context.arithmetic.narrow)),
-            weight: op.accumulate.then(weight),
+            weight: op.accumulate.then_some(slot.weight),
             element,
         };
         // SAFETY: each column of each slot comes once. Slots share an output row only when they are combined, and then
@@ -60,7 +59,7 @@ pub fn product(context: &Context, op: &Product) -> Result<()> {
     };
     let destination = |slot: Slot, column: usize| output.address(start(slot, column));
     let input = |slot: Slot| &input.row(slot.row)[if op.accumulate { slot.choice * depth } else { 0 }..][..depth];
-    let order = if combines.is_some() { Order::Runs } else { Order::Any };
+    let order = if routes.is_some() && op.accumulate { Order::Runs } else { Order::Any };
     let runs = by_expert.iter().zip(first_expert..).map(|(slots, expert)| Run { expert, slots });
     let (team, weights) = (context.team, &weights[..]);
     let tiling = Tiling { team, weights, order, input: &input, destination: Some(&destination), finish: &finish };

@@ -22,15 +22,15 @@ pub const WINOGRAD: u8 = 2;
 /// One word of each lane of a strip that is `WIDTH` vectors wide.
 pub type Line<const WIDTH: usize> = [[f32; LANES]; WIDTH];
 
-/// Adds the products for the first `USED` vectors of the strip to `sums`, which holds integers unless `METHOD` is
-/// [`FLOATS`].
+/// The products for the first `USED` vectors of the strip: the bits of integers, unless `METHOD` is [`FLOATS`].
+/// Winograd's still hold the operands' own terms.
 #[inline(always)]
-pub fn accumulate<S: Simd, const WIDTH: usize, const USED: usize, const METHOD: u8>(
+pub fn products<S: Simd, const WIDTH: usize, const USED: usize, const METHOD: u8>(
     simd: S,
     left: [&[[f32; LANES]]; ROWS],
     right: &[[Line<WIDTH>; LANES]],
-    mut sums: [[f32x16<S>; USED]; ROWS],
 ) -> [[f32x16<S>; USED]; ROWS] {
+    let mut sums = [[f32x16::splat(simd, 0.0); USED]; ROWS];
     let steps = left[0].iter().zip(left[1]).zip(left[2].iter().zip(left[3]));
     for (((first, second), (third, fourth)), right) in steps.zip(right) {
         let left = [first, second, third, fourth];

@@ -23,6 +23,8 @@ pub struct Slot {
     pub row: usize,
     /// Which of the row's experts this is.
     pub choice: usize,
+    /// That expert's share.
+    pub weight: f32,
 }
 
 /// The rows that one expert multiplies.

@@ -2,23 +2,28 @@
 //!
 //! A dense matrix is packed once and serves many batches. An expert serves few rows, so writing its strips to memory
 //! and reading them back would cost more than using them: it stays in its stored form, and each task decodes the
-//! outputs that it is about to use into its own cache.
+//! outputs that it is about to use into its own cache. Experts in the mapped file are not even copied.
 
 use std::ops::Range;
 
 use anyhow::Result;
 
 use super::kernel::{Kernel, Operand};
-use super::memory::{self, Local, Reading};
+use super::memory::{self, HostMemory, Local, Reading};
 use super::pack::Layout;
 use super::team::Team;
 use super::{Arithmetic, vector};
 use crate::backend::{Buffer, Element};
 use crate::program::Part;
 use crate::quant::Rows;
+use crate::simd::prefetch;
 
 /// What a task copies.
 const COPY_BYTES: usize = 1 << 18;
+/// A stored part is followed by a word that says whether it was copied.
+const FLAG_BYTES: usize = 4;
+/// How many rows ahead stored bytes are fetched.
+const ROWS_AHEAD: usize = 4;
 
 fn stays_stored(part: &Part) -> bool {
     part.matrix.experts > 1
@@ -26,16 +31,21 @@ fn stays_stored(part: &Part) -> bool {
 
 pub fn decoded_bytes(arithmetic: Arithmetic, part: &Part) -> usize {
     if stays_stored(part) {
-        return part.stored_bytes().len();
+        return part.stored_bytes().len().next_multiple_of(FLAG_BYTES) + FLAG_BYTES;
     }
     4 * arithmetic.kernel_for(&part.matrix).layout(part.matrix.inputs()).strips(part.outputs.len())
 }
 
 pub fn decode(team: &Team, arithmetic: Arithmetic, part: &Part, stored: &Buffer, to: &Buffer) -> Result<()> {
+    let is_mapped = matches!(stored.memory(), Some((HostMemory::Mapped(_), _)));
     let (stored, to) = (memory::read::<u8>(stored)?, to.slice(0..decoded_bytes(arithmetic, part)));
     if stays_stored(part) {
-        let (from, mut to) = (&stored[..to.size()], memory::write(&to)?);
-        team.each(to.chunks_mut(COPY_BYTES).zip(from.chunks(COPY_BYTES)), |(to, from)| to.copy_from_slice(from));
+        let (from, mut to) =
+            (if is_mapped { &[] } else { &stored[..part.stored_bytes().len()] }, memory::write::<u8>(&to)?);
+        *to.last_mut().expect("it has the flag") = u8::from(!is_mapped);
+        team.each(to.chunks_mut(COPY_BYTES).zip(from.chunks(COPY_BYTES)), |(to, from)| {
+            to[..from.len()].copy_from_slice(from)
+        });
         return Ok(());
     }
     let decoder = Decoder::new(arithmetic, part.clone());
@@ -65,9 +75,12 @@ impl Decoder {
         let (matrix, layout, depth) = (&self.part.matrix, self.layout, self.layout.depth);
         let columns = matrix.tensor.columns();
         let rows = Rows { kind: matrix.tensor.kind, columns, bytes: stored, scale: self.factors[expert] };
-        let first_stored = self.part.stored_rows().start;
+        let (first_stored, row_bytes) = (self.part.stored_rows().start, rows.kind.row_bytes(columns));
         let decode = |row: usize, out: &mut [f32]| {
-            rows.decode(expert * matrix.expert_rows() + matrix.runs.row(row) - first_stored, out);
+            let row = expert * matrix.expert_rows() + matrix.runs.row(row) - first_stored;
+            let later = stored.as_ptr().wrapping_add((row + ROWS_AHEAD) * row_bytes);
+            (0..row_bytes).step_by(64).for_each(|at| prefetch(later.wrapping_add(at).cast()));
+            rows.decode(row, out);
             vector::round(out, self.element);
         };
         if matrix.transposed {
@@ -95,13 +108,15 @@ impl Decoder {
 pub struct Weights<'a> {
     decoder: Decoder,
     bytes: Reading<'a, u8>,
+    in_file: bool,
     pub kernel: Kernel,
 }
 
 impl<'a> Weights<'a> {
     pub fn new(arithmetic: Arithmetic, part: Part, buffer: &'a Buffer) -> Result<Self> {
-        let kernel = arithmetic.kernel_for(&part.matrix);
-        Ok(Self { decoder: Decoder::new(arithmetic, part), bytes: memory::read(buffer)?, kernel })
+        let (kernel, bytes) = (arithmetic.kernel_for(&part.matrix), memory::read(buffer)?);
+        let in_file = stays_stored(&part) && bytes[decoded_bytes(arithmetic, &part) - 1] == 0;
+        Ok(Self { decoder: Decoder::new(arithmetic, part), bytes, in_file, kernel })
     }
 
     pub fn layout(&self) -> Layout {
@@ -124,8 +139,9 @@ impl<'a> Weights<'a> {
             let bytes = 4 * layout.strips(outputs.start)..4 * layout.strips(outputs.end);
             return multiply(Operand { words: bytemuck::cast_slice(&self.bytes[bytes]), layout, count });
         }
-        let mut strips = Local::new(layout.strips(count));
-        self.decoder.pack(&self.bytes, expert, outputs, &mut strips);
+        let (part, mut strips) = (&self.decoder.part, Local::new(layout.strips(count)));
+        let stored = if self.in_file { &part.matrix.tensor.bytes()[part.stored_bytes()] } else { &self.bytes };
+        self.decoder.pack(stored, expert, outputs, &mut strips);
         multiply(Operand { words: &strips, layout, count });
     }
 }
