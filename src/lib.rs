@@ -8,6 +8,7 @@ pub mod commands;
 pub mod diagnose;
 pub mod engine;
 pub mod gguf;
+pub mod gptq;
 pub mod hub;
 pub mod imatrix;
 pub mod metrics;

@@ -13,6 +13,7 @@
 //! # anyhow::Ok(())
 //! ```
 
+mod calibrate;
 mod check;
 mod checked;
 mod compare;
@@ -27,6 +28,7 @@ mod tallies;
 mod tasks;
 pub mod work;
 
+pub use calibrate::{Calibrated, Calibration, Store};
 pub use check::check;
 pub use compare::{Base, Comparison, Head, Origin, Passage, Prepared};
 pub use diff::{diff_outputs, diff_weights};
