@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::NamedTempFile;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::bytes;
 
@@ -30,7 +31,7 @@ enum Target {
 }
 
 impl OutputFile {
-    /// Checks that `path` can be written and is none of `inputs`, under any name. `-` is stdout. Nothing is changed.
+    /// Checks that `path` can be written and is none of `inputs`, under any name. `-` is stdout. The file is not changed.
     pub fn new(path: &Path, inputs: &[impl AsRef<Path>]) -> Result<Self> {
         let target = Target::find(path, inputs).with_context(|| format!("cannot write {}", path.display()))?;
         Ok(Self { path: path.to_owned(), target })
@@ -127,6 +128,7 @@ impl Target {
             Err(error) => return Err(error.into()),
         };
         draft_beside(&resolved)?;
+        remove_abandoned_drafts(&resolved);
         Ok(Self::File(resolved))
     }
 }
@@ -134,5 +136,23 @@ impl Target {
 /// A temporary file in the same folder, with the permissions that `path` has or that a new file would get.
 fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
     let permissions = fs::metadata(path).map_or(Permissions::from_mode(0o666), |found| found.permissions());
-    tempfile::Builder::new().prefix(".gperplexity-").permissions(permissions).tempfile_in(path.parent().unwrap_or(path))
+    let (prefix, folder) = (draft_prefix(path), path.parent().unwrap_or(path));
+    let draft = tempfile::Builder::new().prefix(&prefix).permissions(permissions).tempfile_in(folder)?;
+    // Where files cannot be locked, no draft is ever taken for abandoned.
+    _ = draft.as_file().try_lock();
+    Ok(draft)
+}
+
+fn draft_prefix(path: &Path) -> String {
+    format!(".gperplexity-{:016x}-", xxh3_64(path.file_name().unwrap_or_default().as_encoded_bytes()))
+}
+
+/// A killed command leaves its draft, which is hidden and may be huge.
+fn remove_abandoned_drafts(path: &Path) {
+    let (prefix, entries) = (draft_prefix(path), fs::read_dir(path.parent().unwrap_or(path)).into_iter().flatten());
+    for entry in entries.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix)) {
+        if File::options().write(true).open(entry.path()).is_ok_and(|draft| draft.try_lock().is_ok()) {
+            _ = fs::remove_file(entry.path());
+        }
+    }
 }

@@ -183,7 +183,12 @@ fn survives_kills(folder: &Folder, arguments: &str, outputs: &[&str], kills: usi
         let begun = Instant::now();
         let stdout = folder.script(&command).ends(0).stdout;
         let result = (stdout, outputs.iter().map(|name| read(name).unwrap()).collect::<Vec<_>>());
-        folder.script(&format!("test -z \"$(find . -name 'draft-*')\" && rm -rf work {}", outputs.join(" "))).ends(0);
+        folder
+            .script(&format!(
+                "test -z \"$(find . -name 'draft-*' -o -name '.gperplexity-*')\" && rm -rf work {}",
+                outputs.join(" ")
+            ))
+            .ends(0);
         (result, begun.elapsed())
     };
     let ((expected, mut time), mut killed) = (finish(), 0);
