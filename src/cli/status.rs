@@ -4,6 +4,7 @@ use super::gates::Exceeded;
 use crate::commands::Cancelled;
 use crate::commands::work::Suspect;
 use crate::diagnose::Fault;
+use crate::placement::NoSuchDevice;
 
 /// The command line is wrong. As an error, or as the context of one, it gives [`Status::Usage`].
 #[derive(Debug, thiserror::Error)]
@@ -28,7 +29,7 @@ pub enum Status {
 impl Status {
     pub fn of(error: &anyhow::Error) -> Self {
         match error {
-            _ if error.is::<Usage>() => Self::Usage,
+            _ if error.is::<Usage>() || error.is::<NoSuchDevice>() => Self::Usage,
             _ if error.is::<Cancelled>() => Self::Interrupted,
             _ if error.is::<Fault>() || error.is::<Suspect>() => Self::Fault,
             _ if error.is::<Exceeded>() => Self::Threshold,

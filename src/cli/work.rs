@@ -92,6 +92,9 @@ impl Session {
         self.work.iter().for_each(|work| self.json.set("work", work.origins()));
         outcome.map_err(|error| {
             let was_stopped = Status::of(&error) == Status::Interrupted;
+            if was_stopped && self.work.is_some() {
+                tracing::info!("the finished work is kept, and the same command goes on from it");
+            }
             self.team().filter(|_| was_stopped).and_then(Team::take_failure).unwrap_or(error)
         })
     }

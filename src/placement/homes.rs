@@ -13,6 +13,11 @@ use super::{CPU, Capacity, Settings, SplitMode, bytes};
 use crate::gguf::{ModelFile, Tensor};
 use crate::program::{Op, Program};
 
+/// A flag names a device that this machine does not have, or that cannot stand there.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct NoSuchDevice(#[from] anyhow::Error);
+
 pub(super) struct Homes {
     /// The GPUs that `-dev`, `-sm` and `-mg` leave.
     pub gpus: Vec<usize>,
@@ -32,8 +37,8 @@ pub(super) struct Homes {
 impl Homes {
     pub fn new(settings: &Settings, devices: &[Capacity], file: &ModelFile, program: &Program) -> Result<Self> {
         let target = |rule: &super::Rule| find(devices, &rule.device).with_context(|| format!("'{}'", rule.text()));
-        let targets = settings.rules.iter().map(target).collect::<Result<_>>()?;
-        let mut gpus = chosen_gpus(settings, devices)?;
+        let targets = settings.rules.iter().map(target).collect::<Result<_>>().map_err(NoSuchDevice::from)?;
+        let mut gpus = chosen_gpus(settings, devices).map_err(NoSuchDevice::from)?;
         let mut notes = notes(settings, devices, &gpus);
         if !settings.explicit() && settings.devices.is_none() {
             // All get the same plan, so one that others have filled would hold back the rest.
@@ -151,6 +156,19 @@ fn notes(settings: &Settings, devices: &[Capacity], gpus: &[usize]) -> Vec<Strin
     let mut notes = Vec::new();
     if devices.len() == 1 && settings.explicit() && !settings.cpu_only() {
         notes.push("there is no GPU, so everything runs on the CPU".to_owned());
+    }
+    if settings.main_gpu != 0 && settings.split_mode != Some(SplitMode::None) {
+        notes.push("--main-gpu has no effect without -sm none".to_owned());
+    }
+    if settings.no_op_offload && !settings.explicit() && !gpus.is_empty() {
+        notes.push("--no-op-offload has no effect unless -ngl, -ot or -cmoe keeps weights in host memory".to_owned());
+    }
+    if !gpus.is_empty() && settings.tensor_split.iter().skip(gpus.len()).any(|&share| share > 0.0) {
+        notes.push(format!(
+            "-ts has {} entries, of which only the first {} have a GPU",
+            settings.tensor_split.len(),
+            gpus.len()
+        ));
     }
     let replaced = settings.split_mode.filter(|mode| !matches!(mode, SplitMode::None | SplitMode::Layer));
     if let Some(mode) = replaced.and_then(|mode| mode.to_possible_value()) {

@@ -19,6 +19,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 pub use fit::{Shortfall, row_operations};
+pub use homes::NoSuchDevice;
 pub use layout::{Layout, SlotLayout, StageLayout, StationLayout};
 pub use route::{Leg, Load, Route, Stage, Station};
 pub use rules::{Rule, layer_of};

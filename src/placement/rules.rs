@@ -117,7 +117,7 @@ fn why_none(rule: &Rule, rules: &[Rule], taken: &HashMap<String, usize>, file: &
     Ok(if pattern.contains("exps") && !names().any(|name| name.contains("exps")) {
         "this model has no routed experts".to_owned()
     } else if let Some(end) = rule.layers {
-        format!("the first {end} layers have no routed experts")
+        format!("no layer below {end} has such weights")
     } else if would_match(&format!("(?i){pattern}")) {
         "patterns are case-sensitive".to_owned()
     } else if would_match(&pattern.replace(r"\\", r"\")) {

@@ -5,6 +5,7 @@ mod bad_input;
 pub mod binary;
 mod deepseek_r1;
 mod diff;
+mod devices;
 pub mod draft;
 mod engine;
 mod flags;

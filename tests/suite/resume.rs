@@ -164,6 +164,21 @@ fn kept_work_hides_no_warning_and_no_fault() {
     }
 }
 
+#[test]
+fn an_interrupted_run_marks_its_result_as_partial_and_goes_on_later() {
+    let folder = Folder::with(MODEL);
+    folder.write("text.txt", folder.read("text.txt").repeat(40));
+    let command = "gperplexity -m model.gguf -f text.txt -c 128 --chunks 700 -t 1 --json out.json";
+    let wait = "until [ -s results ]; do sleep 0.01; done";
+    let script = format!("{command} --work-dir work > results & {wait}; kill $!; wait $!; s=$?; cat results; exit $s");
+    let stopped =
+        folder.script(&script).ends(130).prints(" of 700 chunks: perplexity").says("the same command goes on");
+    assert!(stopped.json["partial"] == true && stopped.json["ppl"].is_null() && !stopped.stdout.contains("PPL"));
+    let resumed = folder.script(&format!("{command} --work-dir work")).ends(0);
+    assert!(origins(&resumed).0 >= stopped.losses().len() as u64 && origins(&resumed).1 > 0);
+    assert_eq!(resumed.losses(), folder.script(command).ends(0).losses());
+}
+
 /// What must not depend on how often a command was killed.
 fn lasting(name: &str, bytes: Vec<u8>) -> Vec<u8> {
     if !name.ends_with(".json") {
