@@ -68,6 +68,7 @@ impl TextSettings {
 
     /// Reads and tokenizes the text, and logs all that decides which tokens it gives.
     /// With `needed`, no more tokens than that are made.
+    #[doc(hidden)]
     pub fn tokenize(&self, tokenizer: &Tokenizer, needed: Option<usize>) -> Result<Tokens> {
         let text = self.read()?;
         let ids = tokenizer.encode_first(&text, self.parse_special, needed.unwrap_or(usize::MAX))?;

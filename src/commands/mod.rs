@@ -2,16 +2,6 @@
 //!
 //! Open a [`Model`], prepare a [`Scoring`] of a text, and run it. A [`Monitor`] sees the progress and can cancel; logs go
 //! through `tracing`. A [`Comparison`] measures quants against a base. Other jobs are built on the same [`Runner`].
-//!
-//! ```no_run
-//! use gperplexity::commands::{Model, RunSettings, Scoring, TextSettings, TextSource};
-//!
-//! let model = Model::open("model.gguf".as_ref(), &Default::default())?;
-//! let (text, settings) = (TextSettings::new(TextSource::File("wiki.test.raw".into())), RunSettings::default());
-//! let result = Scoring::prepare(&model, &text, Default::default(), &settings, &())?.run(|_chunk| Ok(()))?;
-//! println!("{:.4}", result.estimate().perplexity());
-//! # anyhow::Ok(())
-//! ```
 
 mod calibrate;
 mod check;

@@ -34,7 +34,9 @@ pub struct ModelSettings {
 /// A model that can be run.
 #[derive(Clone, Debug)]
 pub struct Model {
+    #[doc(hidden)]
     pub file: ModelFile,
+    #[doc(hidden)]
     pub description: arch::Model,
     /// What the first run's scan found in the file, so that later runs need none.
     pub(crate) findings: Arc<OnceLock<Vec<Finding>>>,
@@ -71,6 +73,7 @@ impl Model {
     }
 
     /// Builds the tokenizer, which takes a moment for a large vocabulary.
+    #[doc(hidden)]
     pub fn tokenizer(&self) -> Result<Tokenizer<'_>> {
         let build = || {
             let tokenizer = Tokenizer::new(&self.file.metadata)?;

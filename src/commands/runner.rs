@@ -32,6 +32,7 @@ pub struct Checks {
     /// The CPU does some of each device's work again.
     pub verify: bool,
     /// Fills [`RunReport::trace`].
+    #[doc(hidden)]
     pub trace: bool,
 }
 
@@ -47,6 +48,7 @@ pub trait Monitor: Sync {
     }
 
     /// What times every operation of the job, if anything is to.
+    #[doc(hidden)]
     fn profiler(&self) -> Option<&Arc<Profiler>> {
         None
     }
@@ -56,18 +58,21 @@ pub trait Monitor: Sync {
         None
     }
 
+    #[doc(hidden)]
     fn planned(&self, _plan: &Plan) {}
 
     /// The share `done` of a run of the engine is finished.
     fn progress(&self, _done: f64, _activity: &str) {}
 
     /// The same for work outside the engine, which ends with this error if it has been cancelled.
+    #[doc(hidden)]
     fn step(&self, done: f64, activity: &str) -> Result<()> {
         self.progress(done, activity);
         if self.is_cancelled() { Err(Cancelled.into()) } else { Ok(()) }
     }
 
     /// A run of the engine has ended, well or badly.
+    #[doc(hidden)]
     fn ran(&self, _report: &RunReport) -> Result<()> {
         Ok(())
     }

@@ -10,9 +10,12 @@ use crate::program::Tally;
 /// A text that is ready to be scored: tokenized, cut and planned, with no weight read yet.
 pub struct Scoring<'a> {
     pub model: &'a Model,
+    #[doc(hidden)]
     pub tokens: Tokens,
     pub chunking: Chunking,
+    #[doc(hidden)]
     pub runner: Runner<'a>,
+    #[doc(hidden)]
     pub plan: Plan,
 }
 
@@ -32,6 +35,7 @@ impl<'a> Scoring<'a> {
     }
 
     /// The same for a text that has been tokenized, on devices that have been found.
+    #[doc(hidden)]
     pub fn new(model: &'a Model, tokens: Tokens, chunking: Chunking, mut runner: Runner<'a>) -> Result<Self> {
         let samples = chunking.samples(&tokens.ids, tokens.bos)?;
         runner.skipped = chunking.skipped;

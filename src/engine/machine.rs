@@ -50,6 +50,7 @@ pub struct Hardware {
     /// Does not start the GPU driver.
     pub cpu_only: bool,
     /// Its GPUs are called `CUDA0` and up, so that one set of flags serves every rank.
+    #[doc(hidden)]
     pub share: Share,
 }
 

@@ -68,6 +68,7 @@ impl Chunking {
 
     /// The chunks of `tokens`. A model that asks for `bos` gets it in place of each chunk's first token, but not in
     /// strided windows, where llama.cpp's replacement has no effect.
+    #[doc(hidden)]
     pub fn samples(&self, tokens: &[u32], bos: Option<u32>) -> Result<Vec<Sample>> {
         self.check()?;
         let (count, window) = (tokens.len(), self.window());

@@ -18,9 +18,13 @@ use crate::placement;
 use crate::program::Tally;
 use crate::tokenizer::Tokenizer;
 
+/// What a comparison keeps of its base, which [`Self::save`] can store.
 pub struct Base {
+    #[doc(hidden)]
     pub origin: Origin,
+    #[doc(hidden)]
     pub passage: Passage,
+    #[doc(hidden)]
     pub head: Head,
     pub(super) tokenizer_keys: Metadata,
     pub(super) tallies: Rows,
@@ -108,6 +112,7 @@ impl Passage {
 
 impl Base {
     /// Runs a scoring, and shows each chunk to `on_chunk`, in order.
+    #[doc(hidden)]
     pub fn run(scoring: &Scoring, mut on_chunk: impl FnMut(&Chunk) -> Result<()> + Send) -> Result<Self> {
         let Scoring { model, chunking, runner, plan, .. } = scoring;
         // The scoring's own plan has told the user all that this one would.
@@ -143,11 +148,13 @@ impl Base {
     }
 
     /// For each chunk of the passage, the scored rows' last hidden states.
+    #[doc(hidden)]
     pub fn states(&self) -> Vec<&[f32]> {
         (0..self.passage.chunks()).map(|chunk| self.states.of(self.left_out + chunk)).collect()
     }
 
     /// The same for their tallies.
+    #[doc(hidden)]
     pub fn tallies(&self) -> Vec<&[Tally]> {
         (0..self.passage.chunks()).map(|chunk| bytemuck::cast_slice(self.tallies.of(self.left_out + chunk))).collect()
     }
@@ -160,6 +167,7 @@ impl Base {
         result
     }
 
+    #[doc(hidden)]
     pub fn tokenizer(&self) -> Result<Tokenizer<'_>> {
         Tokenizer::new(&self.tokenizer_keys)
     }

@@ -2,17 +2,6 @@
 //!
 //! The base runs once, and leaves its last hidden states. Each quant then runs with the base's head beside its own, and
 //! the two are reduced slab by slab on the device, so memory grows with the scored tokens but not with the vocabulary.
-//!
-//! ```no_run
-//! use gperplexity::commands::{Comparison, Model, RunSettings, TextSettings, TextSource};
-//!
-//! let open = |path: &str| Model::open(path.as_ref(), &Default::default());
-//! let (base, quant) = (open("bf16.gguf")?, open("q4_k_m.gguf")?);
-//! let (text, settings) = (TextSettings::new(TextSource::File("wiki.test.raw".into())), RunSettings::fine());
-//! let comparison = Comparison::prepare(&base, &[&quant], &text, Default::default(), &settings, &())?.run()?;
-//! println!("{:.6}", comparison.measure(&quant)?.statistics().kld.mean);
-//! # anyhow::Ok(())
-//! ```
 
 mod base;
 mod head;
@@ -38,6 +27,7 @@ use crate::program::Gap;
 /// A base that has been run, on devices that can run others.
 pub struct Comparison<'a> {
     pub base: Base,
+    #[doc(hidden)]
     pub runner: Runner<'a>,
     text: Option<TextSettings>,
 }
@@ -50,6 +40,7 @@ pub struct Prepared<'a> {
 
 impl<'a> Prepared<'a> {
     /// What the base will say that it was made from.
+    #[doc(hidden)]
     pub fn origin(&self) -> Origin {
         Origin::of(&self.scoring)
     }
@@ -110,6 +101,7 @@ impl<'a> Comparison<'a> {
     }
 
     /// The first half of [`Self::measure`].
+    #[doc(hidden)]
     pub fn plan(&self, quant: &Model) -> Result<Plan> {
         self.admit(quant)?;
         let Base { head, passage, origin, .. } = &self.base;
@@ -117,6 +109,7 @@ impl<'a> Comparison<'a> {
     }
 
     /// The second half.
+    #[doc(hidden)]
     pub fn measure_as_planned(&self, quant: &Model, plan: &Plan) -> Result<Divergence> {
         let (mut result, skipped) = (Divergence::default(), self.base.passage.chunking.skipped);
         self.runner.emitted(quant, plan, &self.base.states(), |sample, emitted| {

@@ -49,6 +49,7 @@ impl Base {
     }
 
     /// The size of the file for this passage and head, but for the few megabytes of the tokenizer.
+    #[doc(hidden)]
     pub fn saved_bytes(passage: &Passage, head: &Head) -> usize {
         let rows = passage.chunks() * passage.scored();
         4 * (passage.ids.len() + rows * (head.matrix.inputs() + Tally::WIDTH)) + head.matrix.tensor.size()

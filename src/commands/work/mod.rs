@@ -61,6 +61,7 @@ impl WorkDir {
     }
 
     /// One entry for each run so far.
+    #[doc(hidden)]
     pub fn origins(&self) -> Vec<Origins> {
         lock(&self.runs).clone()
     }
