@@ -178,3 +178,55 @@ fn tiles<S: Simd, const WIDTH: usize, const USED: usize, const METHOD: u8>(
         });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::super::memory::Local;
+    use super::*;
+
+    fn product(kernel: Kernel, depth: usize, left: &[f32], right: &[f32]) -> Vec<f32> {
+        let (layout, rows, columns) = (kernel.layout(depth), left.len() / depth, right.len() / depth);
+        let (padded, stride) = (rows.next_multiple_of(ROWS), columns.next_multiple_of(kernel.lanes));
+        let [mut packed, mut strips, mut sums] =
+            [padded * layout.row(), layout.strips(columns), padded * stride].map(Local::new);
+        left.chunks(depth).zip(packed.chunks_mut(layout.row())).for_each(|(row, out)| layout.pack_row(row, out));
+        layout.pack_strips(columns, &mut strips, |column, out| layout.pack_row(&right[column * depth..], out));
+        let operand = |words, count| Operand { words, layout, count };
+        kernel.multiply(Multiplication::new(operand(&packed, rows), operand(&strips, columns), &mut sums, stride));
+        sums.chunks(stride).take(rows).flat_map(|row| &row[..columns]).copied().collect()
+    }
+
+    /// Vectors that are flat, which reaches the limit of the norm; one spike, which reaches that of a value; or noise.
+    fn vectors(count: usize, depth: usize, seed: u32, size: f32) -> Vec<f32> {
+        let value = |at: usize| {
+            let noise = (at as u32 ^ seed).wrapping_mul(0x9e37_79b9).rotate_left(13).wrapping_mul(0x85eb_ca6b);
+            [1.0, f32::from(at % depth % 256 < 9), noise as i32 as f32 / 2e9][at / depth % 3] * size
+        };
+        (0..count * depth).map(value).collect()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn every_method_agrees_with_float64(
+            rows in 1..10usize, columns in 1..140usize, depth in 1..700usize, seed: u32, exponent in -25..25,
+        ) {
+            let size = 10f32.powi(exponent);
+            let (left, right) = (vectors(rows, depth, seed, size), vectors(columns, depth, !seed, size.recip()));
+            let [floats, plain, folded] = [(false, false), (true, false), (true, true)]
+                .map(|(integer, winograd)| product(Kernel { winograd, ..Kernel::new(integer) }, depth, &left, &right));
+            prop_assert_eq!(&plain, &folded);
+            let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
+            for (at, (float, integer)) in floats.into_iter().zip(plain).enumerate() {
+                let (a, b) = (&left[at / columns * depth..][..depth], &right[at % columns * depth..][..depth]);
+                let (exact, most) = (dot(a, b), (dot(a, a) * dot(b, b)).sqrt());
+                prop_assert!((f64::from(float) - exact).abs() <= 1e-5 * most, "{float} is not {exact}");
+                prop_assert!((f64::from(integer) - exact).abs() <= 1e-3 * most, "{integer} is not {exact}");
+            }
+        }
+    }
+}
