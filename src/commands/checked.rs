@@ -1,7 +1,7 @@
 //! Stands between the engine and a command's observer: scans the weights that stream by, and lets no result through
 //! before they have all been found sound.
 //!
-//! A non-finite weight does not stop the run at once. The first wave may still pass its layer, so that the verdict can
+//! A damaged tensor does not stop the run at once. The first wave may still pass its layer, so that the verdict can
 //! also say which token met it.
 
 use std::ops::Range;
@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, RwLock};
 
 use anyhow::{Result, ensure};
 
-use super::{Cancelled, Model, Monitor};
+use super::{Model, Monitor};
 use crate::backend::{Place, Site};
 use crate::diagnose::scan::{Finding, Scanner};
 use crate::diagnose::{Scene, first_step_with};
@@ -50,17 +50,12 @@ impl<'a> Checked<'a> {
         Self { observer, monitor, model, plan, keep_going, scanner, layers_passed, stop_after, bad_tallies }
     }
 
-    fn goes_on(&self) -> Result<()> {
-        ensure!(!self.monitor.is_cancelled(), Cancelled);
-        Ok(())
-    }
-
     /// Scans what the engine has not shown, which after a wave is little.
     fn whole_scan(&self) -> Result<&'a [Finding]> {
         if self.model.findings.get().is_none() {
             let mut scanner = self.scanner.write().expect(POISONED);
             if let Some(scanner) = scanner.take() {
-                let findings = scanner.finish_some(|_| true, |_| self.goes_on())?;
+                let findings = scanner.finish_some(|_| true, |_| self.monitor.goes_on())?;
                 Finding::warning(&findings).inspect(|warning| tracing::warn!("{warning}"));
                 self.model.findings.get_or_init(|| findings);
             }
@@ -84,7 +79,7 @@ impl<'a> Checked<'a> {
         let scanner = self.scanner.write().expect(POISONED).take();
         let Some(scanner) = scanner else { return Ok(self.model.findings.get().cloned().unwrap_or_default()) };
         let suspects = bad.map(|bad| scene.tensors_up_to(bad.place.step())).unwrap_or_default();
-        scanner.finish_some(|tensor| suspects.contains(&*tensor.name), |_| self.goes_on())
+        scanner.finish_some(|tensor| suspects.contains(&*tensor.name), |_| self.monitor.goes_on())
     }
 }
 
@@ -130,9 +125,9 @@ impl Observer for Checked<'_> {
     }
 
     fn weights(&self, tensor: &Arc<Tensor>, offset: usize, bytes: &[u8]) -> Result<()> {
-        let non_finite =
+        let is_damaged =
             self.scanner.read().expect(POISONED).as_ref().is_some_and(|own| own.feed(tensor, offset, bytes));
-        if non_finite && !self.keep_going {
+        if is_damaged && !self.keep_going {
             let (program, step) = (&self.plan.program, first_step_with(&self.plan.program, tensor));
             let layers = step.map_or(0, |step| match &program.steps[step] {
                 step if matches!(step.op, Op::Embed(_)) => 1,

@@ -43,8 +43,10 @@ pub trait Monitor: Sync {
         None
     }
 
-    fn is_cancelled(&self) -> bool {
-        self.cancel_flag().is_some_and(|flag| flag.load(Relaxed))
+    /// Fails with [`Cancelled`] once that flag is set.
+    fn goes_on(&self) -> Result<()> {
+        ensure!(!self.cancel_flag().is_some_and(|flag| flag.load(Relaxed)), Cancelled);
+        Ok(())
     }
 
     /// What times every operation of the job, if anything is to.
@@ -68,7 +70,7 @@ pub trait Monitor: Sync {
     #[doc(hidden)]
     fn step(&self, done: f64, activity: &str) -> Result<()> {
         self.progress(done, activity);
-        if self.is_cancelled() { Err(Cancelled.into()) } else { Ok(()) }
+        self.goes_on()
     }
 
     /// A run of the engine has ended, well or badly.
@@ -192,11 +194,8 @@ impl<'a> Runner<'a> {
 
         let replay = |&bad: &NonFinite| {
             tracing::info!("chunk {} is not finite; replaying it one operation at a time", chunk(bad.sample));
-            let goes_on = &|done| {
-                monitor.progress(done, "replaying");
-                !monitor.is_cancelled()
-            };
-            Replay { scene, hardware: &self.settings.hardware, observer, bad, goes_on }.verdict()
+            let progress = &|done| monitor.step(done, "replaying");
+            Replay { scene, hardware: &self.settings.hardware, observer, bad, progress }.verdict()
         };
         let Some(mut fault) = damage.or_else(|| bad.first().map(replay)) else {
             ensure!(outcome.end == End::Finished, "the run was stopped, but the weights read again are sound");

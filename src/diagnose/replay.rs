@@ -8,7 +8,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::extremes::culprit;
 use super::witness::{Disagreement, Witness, token_row};
@@ -26,8 +26,8 @@ pub struct Replay<'a> {
     /// Supplies what the program is fed.
     pub observer: &'a dyn Observer,
     pub bad: NonFinite,
-    /// Hears of each step. If it answers false, the replay is given up.
-    pub goes_on: &'a dyn Fn(f64) -> bool,
+    /// Hears of each step. Its error gives the replay up.
+    pub progress: &'a dyn Fn(f64) -> Result<()>,
 }
 
 /// The first step of a pass that was not finite.
@@ -108,7 +108,7 @@ impl Replay<'_> {
         let reads = steps.iter().enumerate().flat_map(|(at, step)| step.op.reads().into_iter().map(move |v| (v, at)));
         let last_read: HashMap<_, _> = reads.collect();
         for (step, own) in steps.iter().enumerate() {
-            ensure!((self.goes_on)(step as f64 / end as f64), "it was interrupted");
+            (self.progress)(step as f64 / end as f64)?;
             if let Op::Feed(value) = own.op {
                 let (shape, sample) = (self.program().shape(value), self.bad.sample);
                 let mut rows = vec![0.0; self.batch().rows(shape.rows) * shape.width];

@@ -151,6 +151,19 @@ fn finite_damage_is_a_fault_and_what_models_have_is_not() {
     assert_eq!(copy.scan_with(copy.tensor("attn_q.bias"), 0, &vec![0; copy.tensor("attn_q.bias").size()]), []);
 }
 
+/// A run stops at the first damaged tensor, and must still tell of the whole hole.
+#[test]
+fn a_hole_is_followed_from_any_tensor_that_shows_it() {
+    let copy = Copy::of(&model(MOE));
+    let (start, swallowed) = (copy.tensor("blk.0.ffn_down").extent.start + 5000, copy.tensor("blk.0.ffn_gate"));
+    copy.with(start, &vec![0; 1 << 19], || {
+        let scanner = Scanner::new(&copy.1);
+        assert!(!scanner.feed(swallowed, 0, &swallowed.bytes()[..swallowed.size() / 2]));
+        assert!(scanner.feed(swallowed, 0, swallowed.bytes()));
+        assert_eq!(scanner.finish_some(|_| false, |_| Ok(())).unwrap(), scan_model(&copy.1).unwrap());
+    });
+}
+
 #[test]
 fn holes_are_found_however_the_tensors_are_fed() {
     let mut random = seeded();

@@ -4,6 +4,7 @@
 //! knows nothing of that, so its holes start or end in the middle of a healthy row, or swallow whole matrices.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::Surveyed;
 use super::finding::{Finding, Place, Problem};
@@ -30,6 +31,16 @@ pub(super) fn zero_runs(bytes: &[u8]) -> impl Iterator<Item = Range<usize>> {
         done = words + bytes[words..].iter().take_while(|&&byte| byte == 0).count();
         (done - start >= SHORTEST_HOLE || start == 0 || done == bytes.len()).then_some(start..done)
     })
+}
+
+/// Whether a hole may come into this tensor from the one before.
+pub(super) fn may_start_in_one(of: &Surveyed) -> bool {
+    of.survey.zero_runs.iter().any(|run| run.start == 0 && run.len() >= CHANCE.min(of.shape.group_bytes))
+}
+
+pub(super) fn may_end_in_one(of: &Surveyed) -> bool {
+    let end = of.shape.groups * of.shape.group_bytes;
+    of.survey.zero_runs.iter().any(|run| run.end == end && run.len() >= CHANCE.min(of.shape.group_bytes))
 }
 
 /// The part of a run of zeros that lies in one tensor.
@@ -97,7 +108,9 @@ impl Part<'_> {
     }
 
     fn leads_into(&self, next: &Surveyed, before_next: &Surveyed) -> bool {
-        self.reaches_the_end() && std::ptr::eq(self.of, before_next) && self.of.place().0 == next.place().0
+        self.reaches_the_end()
+            && std::ptr::eq(self.of, before_next)
+            && Arc::ptr_eq(&self.of.tensor.shard, &next.tensor.shard)
     }
 
     fn starts_in_a_row(&self) -> bool {

@@ -12,7 +12,7 @@ mod verdict;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::Result;
 use rayon::prelude::*;
@@ -32,6 +32,7 @@ pub fn scan_model(file: &ModelFile) -> Result<Vec<Finding>> {
 
 /// A scan that is fed the bytes which somebody reads anyway, from any number of threads.
 pub struct Scanner {
+    /// In file order.
     tensors: Vec<Watched>,
     index: HashMap<String, usize>,
 }
@@ -41,7 +42,7 @@ struct Watched {
     shape: Shape,
     /// The row groups that nobody has begun to scan, in order.
     unseen: Mutex<Vec<Range<usize>>>,
-    survey: Mutex<Survey>,
+    surveyed: Mutex<Surveyed>,
 }
 
 impl Scanner {
@@ -49,9 +50,11 @@ impl Scanner {
         let watch = |tensor: &Arc<Tensor>| {
             let shape = Shape::of(tensor);
             let unseen = Mutex::new(std::iter::once(0..shape.groups).collect());
-            Watched { tensor: tensor.clone(), shape, unseen, survey: Mutex::default() }
+            let surveyed = Mutex::new(Surveyed { tensor: tensor.clone(), shape, survey: Survey::default() });
+            Watched { tensor: tensor.clone(), shape, unseen, surveyed }
         };
-        let tensors: Vec<_> = file.tensors().iter().filter(|tensor| tensor.elements() > 0).map(watch).collect();
+        let mut tensors: Vec<_> = file.tensors().iter().filter(|tensor| tensor.elements() > 0).map(watch).collect();
+        tensors.sort_by(|a, b| place(&a.tensor).cmp(&place(&b.tensor)));
         let index = tensors.iter().enumerate().map(|(at, watched)| (watched.tensor.name.clone(), at)).collect();
         Self { tensors, index }
     }
@@ -59,9 +62,10 @@ impl Scanner {
     /// Scans `bytes`, which start at byte `offset` of `tensor`. Rows that were fed before are skipped, and rows of
     /// which only a part is here are left for later.
     ///
-    /// Returns whether a non-finite number was met, in which case [`Self::finish`] will give a fault.
+    /// Returns whether the tensor is now known to be damaged, in which case [`Self::finish`] will give a fault.
     pub fn feed(&self, tensor: &Tensor, offset: usize, bytes: &[u8]) -> bool {
-        self.index.get(&tensor.name).is_some_and(|&at| self.tensors[at].feed(offset, bytes))
+        let Some(watched) = self.index.get(&tensor.name).map(|&at| &self.tensors[at]) else { return false };
+        watched.feed(offset, bytes) || watched.surveyed().is_whole_and_damaged()
     }
 
     /// Reads and scans whatever was never fed, and gives the findings as [`scan_model`] does.
@@ -69,26 +73,29 @@ impl Scanner {
         self.finish_some(|_| true, |_| Ok(()))
     }
 
-    /// The same, but an unfinished tensor is left out unless it is `wanted` or has shown a non-finite number.
-    /// `progress` hears the share that has been read, and its error ends the scan.
+    /// The same, but an unfinished tensor is left out unless it is `wanted`, has shown a non-finite number, or may
+    /// continue a hole. `progress` hears the share that has been read, and its error ends the scan.
     pub fn finish_some(
         self,
         wanted: impl Fn(&Tensor) -> bool,
         progress: impl Fn(f64) -> Result<()> + Sync,
     ) -> Result<Vec<Finding>> {
-        let is_damaged = |watched: &Watched| watched.survey.lock().expect("no scan panicked").has_non_finite();
-        let read: Vec<_> = self.tensors.iter().filter(|own| wanted(&own.tensor) || is_damaged(own)).collect();
+        let is_read = |own: &&Watched| wanted(&own.tensor) || own.surveyed().survey.has_non_finite();
+        let read: Vec<_> = self.tensors.iter().filter(is_read).collect();
         let (total, done) = (read.iter().map(|own| own.unseen_bytes()).sum::<usize>(), AtomicUsize::new(0));
-        let count = |bytes| progress((done.fetch_add(bytes, Relaxed) + bytes) as f64 / total as f64);
+        let count = |bytes| progress(((done.fetch_add(bytes, Relaxed) + bytes) as f64 / total as f64).min(1.0));
         read.par_iter().try_for_each(|watched| watched.read_unseen(count))?;
-        let surveyed = |watched: Watched| {
-            let is_whole = watched.unseen_bytes() == 0;
-            let survey =
-                if is_whole { watched.survey.into_inner().expect("no scan panicked") } else { Survey::default() };
-            Surveyed { tensor: watched.tensor, shape: watched.shape, survey }
+        for pair in self.tensors.windows(2).filter(|pair| holes::may_end_in_one(&pair[0].surveyed())) {
+            pair[1].read_unseen(count)?;
+        }
+        for pair in self.tensors.windows(2).rev().filter(|pair| holes::may_start_in_one(&pair[1].surveyed())) {
+            pair[0].read_unseen(count)?;
+        }
+        let surveyed = |watched: Watched| match watched.surveyed.into_inner().expect("no scan panicked") {
+            own if own.is_whole() => own,
+            own => Surveyed { survey: Survey::default(), ..own },
         };
-        let mut tensors: Vec<_> = self.tensors.into_iter().map(surveyed).collect();
-        tensors.sort_by(|a, b| a.place().cmp(&b.place()));
+        let tensors: Vec<_> = self.tensors.into_iter().map(surveyed).collect();
         let mut findings: Vec<_> = tensors.par_iter().flat_map_iter(verdict::findings).collect();
         findings.extend(holes::findings(&tensors));
         findings.sort_by_key(|finding| finding.problem);
@@ -97,6 +104,11 @@ impl Scanner {
 }
 
 impl Watched {
+    fn surveyed(&self) -> MutexGuard<'_, Surveyed> {
+        self.surveyed.lock().expect("no scan panicked")
+    }
+
+    /// Returns whether a non-finite number was met.
     fn feed(&self, offset: usize, bytes: &[u8]) -> bool {
         let size = self.shape.group_bytes;
         let mut non_finite = false;
@@ -104,7 +116,7 @@ impl Watched {
             let piece = &bytes[groups.start * size - offset..groups.end * size - offset];
             let survey = Survey::of(&self.tensor, &self.shape, groups.start, piece);
             non_finite |= survey.has_non_finite();
-            self.survey.lock().expect("no scan panicked").add(survey);
+            self.surveyed().survey.add(survey);
         }
         non_finite
     }
@@ -145,7 +157,7 @@ impl Watched {
     }
 }
 
-/// A tensor that has been scanned to its end.
+/// A tensor, and what has been seen of it.
 struct Surveyed {
     tensor: Arc<Tensor>,
     shape: Shape,
@@ -153,7 +165,16 @@ struct Surveyed {
 }
 
 impl Surveyed {
-    fn place(&self) -> (&std::path::Path, usize) {
-        (self.tensor.shard.path(), self.tensor.extent.start)
+    fn is_whole(&self) -> bool {
+        self.survey.groups == self.shape.groups
     }
+
+    /// What it shows alone is a fault whatever its neighbours hold.
+    fn is_whole_and_damaged(&self) -> bool {
+        self.is_whole() && (verdict::is_damaged(self) || !holes::findings(std::slice::from_ref(self)).is_empty())
+    }
+}
+
+fn place(tensor: &Tensor) -> (&std::path::Path, usize) {
+    (tensor.shard.path(), tensor.extent.start)
 }

@@ -18,6 +18,7 @@ pub(super) fn exponent(value: f32) -> u8 {
     (value.to_bits() >> 23) as u8
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Shape {
     /// Interleaved groups of rows.
     pub groups: usize,
@@ -74,6 +75,8 @@ impl Tally {
 
 #[derive(Default)]
 pub(super) struct Survey {
+    /// How many have been scanned.
+    pub groups: usize,
     pub experts: BTreeMap<usize, Tally>,
     /// Within the tensor, in no order: the runs that are long enough to be holes, or may join others that are.
     pub zero_runs: Vec<Range<usize>>,
@@ -87,6 +90,7 @@ impl Survey {
             survey.zero_runs.extend(holes::zero_runs(bytes).map(|run| start + run.start..start + run.end));
         }
         let mut groups = bytes.chunks_exact(shape.group_bytes);
+        survey.groups = groups.len();
         let (mut expert, mut skipped) = (first / shape.expert_groups(), first % shape.expert_groups());
         while groups.len() > 0 && kind.has_scales() {
             let (mut counts, mut zero_rows) = ([[0; 256]; 2], 0);
@@ -108,6 +112,7 @@ impl Survey {
     }
 
     pub fn add(&mut self, other: Self) {
+        self.groups += other.groups;
         self.zero_runs.extend(other.zero_runs);
         for (expert, tally) in other.experts {
             self.experts.entry(expert).or_default().add(&tally);

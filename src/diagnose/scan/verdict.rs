@@ -19,6 +19,18 @@ const OVERFLOWING: u8 = 240;
 const MAX_PLACES: usize = 16;
 
 pub(super) fn findings(surveyed: &Surveyed) -> Vec<Finding> {
+    let mut findings = of_scales(surveyed);
+    if !findings.iter().any(|finding| finding.fault) {
+        findings.extend(beyond_f16(&surveyed.tensor, &surveyed.survey.total()));
+    }
+    findings
+}
+
+pub(super) fn is_damaged(surveyed: &Surveyed) -> bool {
+    of_scales(surveyed).iter().any(|finding| finding.fault)
+}
+
+fn of_scales(surveyed: &Surveyed) -> Vec<Finding> {
     let (tensor, total) = (&surveyed.tensor, surveyed.survey.total());
     let mut non_finite = Finding::new(tensor, Problem::NonFinite);
     let mut absurd = Finding::new(tensor, Problem::Absurd);
@@ -50,9 +62,7 @@ pub(super) fn findings(surveyed: &Surveyed) -> Vec<Finding> {
         non_finite.places.push(Place { offset, value: format!("{own}"), ..Place::default() });
         non_finite.count += 1;
     }
-    let large = (non_finite.count + absurd.count == 0).then(|| beyond_f16(tensor, &total)).flatten();
-    let all = [non_finite, absurd].into_iter().chain(large).chain(zeros(surveyed, &total));
-    all.filter(|finding| finding.count > 0).collect()
+    [non_finite, absurd].into_iter().chain(zeros(surveyed, &total)).filter(|finding| finding.count > 0).collect()
 }
 
 /// Only a matrix with a scale that could reach so far is decoded.
@@ -73,7 +83,7 @@ fn beyond_f16(tensor: &Tensor, total: &Tally) -> Option<Finding> {
     };
     let each = (0..tensor.rows()).into_par_iter().map_init(|| vec![0.0; rows.columns], of_row);
     let (count, largest) = each.reduce(|| (0, 0.0), |a, b| (a.0 + b.0, a.1.max(b.1)));
-    Some(Finding { count, largest: Some(largest), ..Finding::new(tensor, Problem::BeyondF16) })
+    (count > 0).then(|| Finding { count, largest: Some(largest), ..Finding::new(tensor, Problem::BeyondF16) })
 }
 
 fn record(finding: &mut Finding, Surveyed { tensor, shape, .. }: &Surveyed, group: usize, scale: Scale) {
