@@ -3,11 +3,14 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::{Linear, Options, Source};
 use crate::gguf::Tensor;
 use crate::program::*;
+
+/// Layers may share tensors, so the file's size is no bound. The deepest models have under 200.
+const MAX_LAYERS: usize = 4096;
 
 pub struct Builder<'a> {
     pub source: Source<'a>,
@@ -45,7 +48,9 @@ impl<'a> Builder<'a> {
     pub fn new(source: Source<'a>, options: &'a Options) -> Result<Self> {
         let width = source.size("embedding_length")?;
         let predicting = source.optional("nextn_predict_layers")?.unwrap_or(0);
-        let layers = source.size("block_count")?.checked_sub(predicting).filter(|&layers| layers > 0);
+        let declared = source.size("block_count")?;
+        ensure!(declared <= MAX_LAYERS, "the model claims {declared} layers; the limit is {MAX_LAYERS}");
+        let layers = declared.checked_sub(predicting).filter(|&layers| layers > 0);
         let mut program =
             Program { layers: layers.context("the model has only prediction layers")?, ..Program::default() };
         Ok(Self {

@@ -6,13 +6,16 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::metadata::{Metadata, Value};
 
-const MAX_TENSORS: u64 = 1 << 20;
-const MAX_KEYS: u64 = 1 << 16;
-const MAX_NAME_BYTES: u64 = 1 << 16;
-const MAX_STRING_BYTES: u64 = 1 << 28;
-/// Over all arrays of a file. The largest vocabularies bring about a million.
-const MAX_ARRAY_ITEMS: u64 = 1 << 24;
+/// Over all shards. A large mixture of experts has about 1,100, or 70,000 with a tensor for each expert.
+pub(super) const MAX_TENSORS: u64 = 1 << 18;
+const MAX_KEYS: u64 = 1 << 14;
+const MAX_NAME_BYTES: u64 = 1 << 10;
+/// Over all strings of a file. An embedded `tokenizer.json` has up to about 35 million.
+const MAX_STRING_BYTES: u64 = 1 << 27;
+/// Over all arrays of a file. The largest vocabularies bring about 1.3 million.
+const MAX_ARRAY_ITEMS: u64 = 1 << 22;
 const MAX_DIMENSIONS: u32 = 4;
+const MAX_ALIGNMENT: u32 = 1 << 24;
 
 pub(super) struct Header {
     pub metadata: Metadata,
@@ -31,14 +34,14 @@ pub(super) struct TensorEntry {
 
 pub(super) fn parse(bytes: &[u8]) -> Result<Header> {
     ensure!(bytes.starts_with(b"GGUF"), "not a GGUF file: {}", what_it_is(bytes));
-    let mut reader = Reader { bytes, at: 4, array_items: 0 };
+    let mut reader = Reader { bytes, at: 4, array_items: 0, string_bytes: 0 };
     match reader.u32()? {
         2 | 3 => {}
         version if version & 0xffff == 0 && version != 0 => bail!("a big-endian GGUF file, which is not supported"),
         version => bail!("GGUF version {version} is not supported; 2 and 3 are"),
     }
-    let tensor_count = reader.count("tensors", MAX_TENSORS)?;
-    let key_count = reader.count("keys", MAX_KEYS)?;
+    let tensor_count = reader.count("tensors", 0, MAX_TENSORS)?;
+    let key_count = reader.count("keys", 0, MAX_KEYS)?;
 
     let mut metadata = Metadata::default();
     for _ in 0..key_count {
@@ -54,6 +57,7 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Header> {
 pub(super) fn alignment(metadata: &Metadata) -> Result<u64> {
     let alignment = metadata.optional::<u32>("general.alignment")?.unwrap_or(32);
     ensure!(alignment.is_power_of_two(), "general.alignment is {alignment}, which is not a power of two");
+    ensure!(alignment <= MAX_ALIGNMENT, "general.alignment is {alignment}; the limit is {MAX_ALIGNMENT}");
     Ok(alignment.into())
 }
 
@@ -77,6 +81,7 @@ struct Reader<'a> {
     bytes: &'a [u8],
     at: usize,
     array_items: u64,
+    string_bytes: u64,
 }
 
 impl<'a> Reader<'a> {
@@ -100,14 +105,16 @@ impl<'a> Reader<'a> {
         self.array().map(u64::from_le_bytes)
     }
 
-    fn count(&mut self, what: &str, limit: u64) -> Result<usize> {
-        let count = self.u64()?;
-        ensure!(count <= limit, "the header claims {count} {what} at byte {}; the limit is {limit}", self.at - 8);
+    /// The limit is on this count and `earlier` ones together.
+    fn count(&mut self, what: &str, earlier: u64, limit: u64) -> Result<usize> {
+        let (at, count) = (self.at, self.u64()?);
+        let scope = if earlier > 0 { " for the whole file" } else { "" };
+        ensure!(count <= limit - earlier, "the header claims {count} {what} at byte {at}; the limit is {limit}{scope}");
         Ok(count as usize)
     }
 
     fn name(&mut self) -> Result<String> {
-        let length = self.count("bytes in a name", MAX_NAME_BYTES)?;
+        let length = self.count("bytes in a name", 0, MAX_NAME_BYTES)?;
         Ok(String::from_utf8_lossy(self.take(length)?).into_owned())
     }
 
@@ -122,13 +129,14 @@ impl<'a> Reader<'a> {
             6 => Value::F32(f32::from_le_bytes(self.array()?)),
             7 => Value::Bool(self.array()? != [0]),
             8 => {
-                let length = self.count("bytes in a string", MAX_STRING_BYTES)?;
+                let length = self.count("bytes in a string", self.string_bytes, MAX_STRING_BYTES)?;
+                self.string_bytes += length as u64;
                 Value::String(self.take(length)?.into())
             }
             9 => {
                 let item_type = self.u32()?;
                 ensure!(item_type != 9, "arrays of arrays are not supported");
-                let count = self.count("array items", MAX_ARRAY_ITEMS - self.array_items)?;
+                let count = self.count("array items", self.array_items, MAX_ARRAY_ITEMS)?;
                 self.array_items += count as u64;
                 Value::Array(item_type, (0..count).map(|_| self.value(item_type)).collect::<Result<_>>()?)
             }

@@ -63,10 +63,21 @@ impl ModelFile {
 
 fn open_shards(given: &Path, index: usize, count: usize) -> Result<Vec<Part>> {
     let paths = shards::siblings(given, index, count).with_context(|| given.display().to_string())?;
+    let (mut tensors, limit) = (0, header::MAX_TENSORS);
     let open = |(index, path): (usize, &PathBuf)| {
-        let part = Part::open(path)?;
+        let mut part = Part::open(path)?;
         let (found, of) = part.place;
         ensure!((found, of) == (index, count), "{}: its header says shard {} of {of}", path.display(), found + 1);
+        tensors += part.tensors.len() as u64;
+        ensure!(
+            tensors <= limit,
+            "{}: the shards up to here hold {tensors} tensors; the limit is {limit}",
+            path.display()
+        );
+        if index > 0 {
+            // Some writers repeat the vocabulary in every shard.
+            part.metadata = Metadata::default();
+        }
         Ok(part)
     };
     paths.iter().enumerate().map(open).collect()

@@ -45,8 +45,9 @@ pub fn check_unchanged<'a>(tensors: impl IntoIterator<Item = &'a Arc<Tensor>>) -
 
 impl Shard {
     pub(super) fn open(path: &Path) -> Result<Self> {
+        // Opening a named pipe would wait for a writer.
+        ensure!(path.metadata()?.is_file(), "not a regular file");
         let file = File::open(path)?;
-        ensure!(file.metadata()?.is_file(), "not a regular file");
         // SAFETY: the mapping is only read. Another process that rewrites the model meanwhile changes the bytes, which
         // are plain data at every use, and every extent is checked against the length at open.
         let map = unsafe { Mmap::map(&file) }?;

@@ -53,7 +53,7 @@ fn a_header_that_cannot_run_is_refused() {
     let type_at = bytes.windows(name.len()).position(|window| window == name).unwrap() + name.len() + 4 + 2 * 8;
     bytes[type_at..type_at + 4].copy_from_slice(&9999u32.to_le_bytes());
     folder.write("model.gguf", bytes);
-    folder.score("").ends(1).says("blk.0.ffn_up.weight has the unknown type 9999");
+    folder.score("").ends(1).says("blk.0.ffn_up.weight: unknown type 9999");
 }
 
 #[test]
