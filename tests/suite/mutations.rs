@@ -1,18 +1,29 @@
-//! Damaged headers and arbitrary command lines end with a status and a message, and never with a panic or a hang.
-//!
-//! `PROPTEST_CASES` and `PROPTEST_RNG_SEED` turn these into a long fuzzing run.
+//! Damaged files and arbitrary command lines give a result or a message, and never a panic, a hang or a NaN.
 
-use gperplexity::cli::COMMANDS;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+
+use anyhow::Result;
 use gperplexity::cli::flag::{Effect, Takes};
+use gperplexity::cli::{COMMANDS, Given, settings};
+use gperplexity::commands::{Model, RunSettings, Scoring, TextSettings, TextSource};
+use gperplexity::diagnose::scan::scan_model;
+use gperplexity::engine::Hardware;
 use gperplexity::gguf::{ModelFile, Value};
+use gperplexity::imatrix::{Entry, Form, Imatrix};
+use gperplexity::metrics::perplexity::Chunking;
+use gperplexity::metrics::tasks::{Mode, Question};
 use gperplexity::report::shell_word;
+use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use proptest::test_runner::RngSeed;
 
-use crate::binary::{Folder, Run};
+use crate::binary::Folder;
 use crate::draft::Draft;
+use crate::fuzz::{fuzz, mutate, mutations};
 use crate::support::model;
+use crate::tasks::{WINOGRANDE, hellaswag, stories};
 
 const MODELS: &[&str] = &[
     "tiny-deepseek2-lite-Q8_0.gguf",
@@ -23,21 +34,30 @@ const MODELS: &[&str] = &[
     "tiny-qwen3moe-Q8_0.gguf",
 ];
 
-fn config() -> ProptestConfig {
-    let default = ProptestConfig { failure_persistence: None, max_shrink_iters: 30, ..Default::default() };
-    match std::env::var_os("PROPTEST_CASES") {
-        Some(_) => default,
-        None => ProptestConfig { cases: 120, rng_seed: RngSeed::Fixed(1), ..default },
-    }
+/// Scans and scores, on devices that are too small for any absurd size.
+fn use_model(path: &Path) {
+    let work = || -> Result<()> {
+        scan_model(&ModelFile::open(path)?)?;
+        let hardware = Hardware { threads: 1, virtual_devices: Some("2:64".parse()?), ..Hardware::default() };
+        let (model, settings) =
+            (Model::open(path, &Default::default())?, RunSettings { hardware, ..Default::default() });
+        let text = TextSettings::new(TextSource::Bytes(hellaswag().into()));
+        let chunking = Chunking { context: 8, limit: Some(1), ..Chunking::default() };
+        let result = Scoring::prepare(&model, &text, chunking, &settings, &())?.run(|_| Ok(()))?;
+        assert!(result.estimate().perplexity().is_finite());
+        Ok(())
+    };
+    // The engine turns a panic of its threads into an error.
+    let message = work().map_or_else(|error| format!("{error:#}"), |()| String::new());
+    assert!(!message.contains("internal error"), "{message}");
 }
 
-/// Under a cap on time, and with a device too small for any absurd size.
-fn score(folder: &Folder, flags: &str) -> Run {
-    let line = "-m model.gguf -f text.txt -c 16 --chunks 1 -t 1 --virtual-devices 2:256";
-    let run = folder.script(&format!("timeout -s KILL 60 gperplexity {line} {flags}"));
-    assert!(run.status <= 4 && (run.status == 0) != run.stderr.contains("error: "), "{flags}: {run:?}");
-    assert!(!run.stdout.contains("NaN,") && !run.stdout.contains("= NaN"), "{flags}: {run:?}");
-    run
+/// Damages the header of a GGUF file, and leaves it where it was.
+fn mutate_header(path: &Path, original: &[u8], changes: &[crate::fuzz::Mutation]) {
+    std::fs::write(path, original).unwrap();
+    let end = ModelFile::open(path).map(|file| file.tensors().iter().map(|tensor| tensor.extent.start).min());
+    let (header, data) = original.split_at(end.unwrap().unwrap().min(original.len()));
+    std::fs::write(path, [&mutate(header, changes), data].concat()).unwrap();
 }
 
 fn edge_count() -> impl Strategy<Value = u32> {
@@ -55,56 +75,131 @@ fn edge_value() -> impl Strategy<Value = Value> {
     ]
 }
 
-proptest! {
-    #![proptest_config(config())]
+#[test]
+fn gguf_header_bytes() {
+    let folder = Folder::with(MODELS[0]);
+    fuzz(300, (select(MODELS), mutations()), |(name, changes)| {
+        mutate_header(&folder.path("model.gguf"), &std::fs::read(model(name)).unwrap(), &changes);
+        use_model(&folder.path("model.gguf"));
+    });
+}
 
-    #[test]
-    fn damaged_header_bytes(name in select(MODELS), changes in prop::collection::vec(any::<(Index, u8, u8)>(), 1..4)) {
-        let folder = Folder::with(name);
-        let end = ModelFile::open(&model(name)).unwrap().tensors().iter().map(|tensor| tensor.extent.start).min().unwrap();
-        let mut bytes = folder.read("model.gguf");
-        for (place, region, byte) in changes {
-            // The vocabulary fills the middle; the sizes lie before it, and the tensors' entries after.
-            let regions = [0..1500, 0..end, end - 1500..end];
-            let region = &regions[usize::from(region) % 3];
-            bytes[region.start + place.index(region.len())] = byte;
-        }
-        folder.write("model.gguf", bytes);
-        score(&folder, "");
-    }
+#[test]
+fn gguf_shard_bytes() {
+    let folder = Folder::with(MODELS[0]);
+    Draft::of(MODELS[0]).save_shards(&folder.path("part"), 3);
+    let name = |index: usize| format!("part-0000{index}-of-00003.gguf");
+    fuzz(100, (2..=3usize, 1..=3usize, mutations()), |(damaged, given, changes)| {
+        let original = folder.read(&name(damaged));
+        folder.write(&name(damaged), mutate(&original, &changes));
+        use_model(&folder.path(&name(given)));
+        folder.write(&name(damaged), original);
+    });
+}
 
-    #[test]
-    fn odd_metadata(name in select(MODELS), changes in prop::collection::vec((any::<Index>(), edge_value()), 1..3)) {
-        let (folder, mut draft) = (Folder::with(name), Draft::of(name));
+#[test]
+fn gguf_metadata() {
+    let folder = Folder::with(MODELS[0]);
+    fuzz(150, (select(MODELS), vec((any::<Index>(), edge_value()), 1..4)), |(name, changes)| {
+        let mut draft = Draft::of(name);
         let keys: Vec<String> = draft.metadata.iter().map(|(key, _)| key.into()).collect();
-        for (key, value) in changes {
-            draft.metadata.set(key.get::<String>(&keys), value);
+        changes.into_iter().for_each(|(key, value)| drop(draft.metadata.set(key.get::<String>(&keys), value)));
+        draft.save(&folder.path("model.gguf"));
+        use_model(&folder.path("model.gguf"));
+    });
+}
+
+#[test]
+fn gguf_shapes_and_types() {
+    let (folder, kinds) = (Folder::with(MODELS[0]), Vec::from_iter(gperplexity::quant::WeightType::all()));
+    let shape = prop::option::of(vec(0..5usize, 0..5));
+    fuzz(
+        150,
+        (select(MODELS), any::<Index>(), shape, prop::option::of(select(kinds))),
+        |(name, tensor, dims, kind)| {
+            let mut draft = Draft::of(name);
+            let (layout, bytes) = tensor.get_mut(&mut draft.tensors);
+            layout.kind = kind.unwrap_or(layout.kind);
+            if let Some(dims) = dims {
+                layout.dims =
+                    dims.iter().zip([layout.kind.block.max(32), 16, 1, 1]).map(|(dim, unit)| dim * unit).collect();
+            }
+            *bytes = bytes.iter().copied().cycle().take(layout.size()).collect();
+            draft.save(&folder.path("model.gguf"));
+            use_model(&folder.path("model.gguf"));
+        },
+    );
+}
+
+#[test]
+fn imatrix_bytes() {
+    let entry = |experts: usize| Entry { sums: vec![2.5; 8 * experts], counts: vec![512.0; experts] };
+    let entries = [("blk.0.attn_q.weight".into(), entry(1)), ("blk.0.ffn_up_exps.weight".into(), entry(3))].into();
+    let sound = Imatrix { entries, datasets: vec!["text.txt".into()], chunks: 1, chunk_size: 512 };
+    let folder = Folder::with(MODELS[0]);
+    fuzz(1000, (select(&[Form::Gguf, Form::Dat][..]), mutations()), |(form, changes)| {
+        let mut bytes = Vec::new();
+        sound.write(form, &mut bytes).unwrap();
+        folder.write("imatrix", mutate(&bytes, &changes));
+        let Ok(mut read) = Imatrix::open(&folder.path("imatrix")) else { return };
+        assert!(read.entries.values().flat_map(Entry::means).all(|mean| mean.is_finite() && mean >= 0.0));
+        let _ = read.merge(sound.clone()).and_then(|()| read.write(form, &mut Vec::new()));
+    });
+}
+
+#[test]
+fn task_bytes() {
+    let model = Model::open(&model(MODELS[3]), &Default::default()).unwrap();
+    let tokenizer = model.tokenizer().unwrap();
+    let files = vec![
+        (Mode::Hellaswag, hellaswag().into_bytes()),
+        (Mode::Winogrande, WINOGRANDE.into()),
+        (Mode::MultipleChoice, stories()),
+    ];
+    fuzz(1000, (select(files), mutations()), |((mode, bytes), changes)| {
+        let Ok(file) = mode.parse(&mutate(&bytes, &changes)) else { return };
+        let drawn: Vec<_> = mode.draw(file.tasks.len(), 2).into_iter().map(|at| &file.tasks[at]).collect();
+        let posed = Question::for_each_of(&drawn, mode, &tokenizer, false).unwrap_or_default();
+        for (question, sample) in posed.into_iter().flatten() {
+            assert!(sample.scored.iter().all(|scored| scored.row < sample.tokens.len()) && !sample.scored.is_empty());
+            question.answer(&vec![1.0; sample.scored.len()]);
         }
-        draft.save(&folder.path("model.gguf"));
-        score(&folder, "");
-    }
+    });
+}
 
-    #[test]
-    fn odd_shapes(name in select(MODELS), tensor: Index, dims in prop::collection::vec(0..5usize, 0..4)) {
-        let (folder, mut draft) = (Folder::with(name), Draft::of(name));
-        let (layout, bytes) = tensor.get_mut(&mut draft.tensors);
-        layout.dims = dims.iter().zip([32, 16, 1]).map(|(dim, unit)| dim * unit).collect();
-        *bytes = bytes.iter().copied().cycle().take(layout.size()).collect();
-        draft.save(&folder.path("model.gguf"));
-        score(&folder, "");
-    }
+/// Any command's flags, with any bytes in them, as far as settings. Nothing is opened.
+#[test]
+fn flag_bytes() {
+    fuzz(
+        500,
+        (any::<Index>(), vec((any::<Index>(), select(WORDS)), 1..5), mutations()),
+        |(command, words, changes)| {
+            let command = command.get(COMMANDS);
+            let flags: Vec<_> = command.flags().filter(|flag| flag.effect == Effect::Works).collect();
+            let line = words.iter().map(|(flag, word)| format!("{}\0{word}", flag.get(&flags).name()));
+            let line = mutate(Vec::from_iter(line).join("\0").as_bytes(), &changes);
+            let arguments: Vec<_> = line.split(|&byte| byte == 0).map(|word| OsString::from_vec(word.into())).collect();
+            let Ok(given) = Given::read(command, &arguments) else { return };
+            let _ =
+                (settings::model(&given), settings::run(&given), settings::chunking(&given), settings::text(&given));
+            given.words(|_| true);
+        },
+    );
+}
 
-    #[test]
-    fn arbitrary_flags(name in select(MODELS), words in prop::collection::vec((any::<Index>(), select(WORDS)), 1..3)) {
-        // Downloads would leave this machine, and reports the scratch folder.
-        let flags = COMMANDS[0].flags().filter(|flag| flag.effect == Effect::Works && flag.takes != Takes::Report);
-        let flags: Vec<_> = flags.filter(|flag| !flag.name().starts_with("--hf-")).collect();
+#[test]
+fn flag_values() {
+    // Downloads would leave this machine, and reports the scratch folder.
+    let flags = COMMANDS[0].flags().filter(|flag| flag.effect == Effect::Works && flag.takes != Takes::Report);
+    let flags: Vec<_> = flags.filter(|flag| !flag.name().starts_with("--hf-")).collect();
+    fuzz(120, (select(MODELS), vec((any::<Index>(), select(WORDS)), 1..4)), |(name, words)| {
         let line = words.iter().map(|(flag, word)| match flag.get(&flags) {
             flag if flag.takes == Takes::Nothing => format!("{} ", flag.name()),
             flag => format!("{} {} ", flag.name(), shell_word(word.as_ref())),
         });
-        score(&Folder::with(name), &line.collect::<String>());
-    }
+        let start = "-m model.gguf -f text.txt -c 16 --chunks 1 -t 1 --virtual-devices 2:256";
+        Folder::with(name).survives(&format!("{start} {}", line.collect::<String>()));
+    });
 }
 
 #[rustfmt::skip]

@@ -18,14 +18,14 @@ const STORIES: [(&str, [&str; 4], usize); 3] = [
     ("He was born", ["in a small town .", "to the north of", "by 1942 and", "during the war , and died after it ."], 3),
 ];
 
-const WINOGRANDE: &str = "\
+pub const WINOGRANDE: &str = "\
 0,The storm hit the town before the city so the _ was damaged first in the night.,town,city,1
 1,\"When the game ended, the team thanked the crowd, and the _ left.\",team,crowd,2
 2,Mary gave the book to John because _ had already read all of it twice.,Mary,John,1
 3,The army crossed the river and reached the _.,northern border,sea,2
 ";
 
-fn hellaswag() -> String {
+pub fn hellaswag() -> String {
     STORIES.iter().map(|(context, endings, right)| format!("{context}\n{right}\n{}\n", endings.join("\n"))).collect()
 }
 
@@ -43,7 +43,7 @@ fn multiple_choice(tasks: &[(&str, &[&str], usize)]) -> Vec<u8> {
     [table, bodies].concat()
 }
 
-fn stories() -> Vec<u8> {
+pub fn stories() -> Vec<u8> {
     multiple_choice(&Vec::from_iter(STORIES.iter().map(|(context, endings, right)| (*context, &endings[..], *right))))
 }
 
