@@ -112,7 +112,8 @@ impl Watched {
     fn feed(&self, offset: usize, bytes: &[u8]) -> bool {
         let size = self.shape.group_bytes;
         let mut non_finite = false;
-        for groups in self.claim(offset.div_ceil(size)..(offset + bytes.len()) / size) {
+        let claimed = self.claim(offset.div_ceil(size)..(offset + bytes.len()) / size);
+        for groups in claimed.into_iter().flat_map(|groups| self.pieces(groups)) {
             let piece = &bytes[groups.start * size - offset..groups.end * size - offset];
             let survey = Survey::of(&self.tensor, &self.shape, groups.start, piece);
             non_finite |= survey.has_non_finite();
@@ -137,6 +138,11 @@ impl Watched {
         claimed
     }
 
+    fn pieces(&self, groups: Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
+        let step = PIECE_BYTES.div_ceil(self.shape.group_bytes);
+        groups.clone().step_by(step).map(move |first| first..groups.end.min(first + step))
+    }
+
     fn unseen_bytes(&self) -> usize {
         self.unseen.lock().expect("no scan panicked").iter().map(Range::len).sum::<usize>() * self.shape.group_bytes
     }
@@ -144,11 +150,8 @@ impl Watched {
     /// Reading into a buffer, and not through the mapping, keeps the process small and makes a failed read an error.
     fn read_unseen(&self, count: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
         let (size, unseen) = (self.shape.group_bytes, self.unseen.lock().expect("no scan panicked").clone());
-        let step = PIECE_BYTES.div_ceil(size);
-        let pieces = unseen.into_par_iter().flat_map(|groups| {
-            groups.clone().into_par_iter().step_by(step).map(move |first| first..groups.end.min(first + step))
-        });
-        pieces.try_for_each_init(Vec::new, |buffer, groups| {
+        let pieces: Vec<_> = unseen.into_iter().flat_map(|groups| self.pieces(groups)).collect();
+        pieces.into_par_iter().try_for_each_init(Vec::new, |buffer, groups| {
             buffer.resize(groups.len() * size, 0);
             self.tensor.read_at(groups.start * size, buffer)?;
             self.feed(groups.start * size, buffer);

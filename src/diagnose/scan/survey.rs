@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::holes;
+use crate::backend::cpu::simd::prefetch;
 use crate::gguf::Tensor;
 
 /// A stack of more matrices is scanned as one, which bounds the counts that are kept.
 const MAX_EXPERTS: usize = 1 << 14;
 /// In a large float matrix, the largest of this many values stands for them, as a block's scale would.
 const SPAN: usize = 256;
+/// How far ahead bytes are asked for. The processor's own prefetching stops at each page of a mapped file.
+const AHEAD: usize = 8192;
 
 pub(super) const NON_FINITE: u8 = 255;
 
@@ -86,9 +89,6 @@ impl Survey {
     /// `bytes` are whole groups, from number `first`.
     pub fn of(tensor: &Tensor, shape: &Shape, first: usize, bytes: &[u8]) -> Self {
         let (kind, start, mut survey) = (tensor.kind, first * shape.group_bytes, Self::default());
-        if kind.has_scales() || kind.is_quantized() {
-            survey.zero_runs.extend(holes::zero_runs(bytes).map(|run| start + run.start..start + run.end));
-        }
         let mut groups = bytes.chunks_exact(shape.group_bytes);
         survey.groups = groups.len();
         let (mut expert, mut skipped) = (first / shape.expert_groups(), first % shape.expert_groups());
@@ -96,6 +96,7 @@ impl Survey {
             let (mut counts, mut zero_rows) = ([[0; 256]; 2], 0);
             for group in groups.by_ref().take(shape.expert_groups() - skipped) {
                 let mut live_rows = 0u32;
+                (0..group.len()).step_by(64).for_each(|at| prefetch(group.as_ptr().wrapping_add(at + AHEAD).cast()));
                 kind.for_each_scale(group, shape.span, |scale| {
                     let exponent = exponent(scale.value);
                     counts[usize::from(scale.of_minimum)][usize::from(exponent)] += 1;
@@ -107,6 +108,10 @@ impl Survey {
             let scales = keys.zip(counts.into_iter().flatten()).filter(|&(_, count)| count > 0).collect();
             survey.experts.insert(expert, Tally { scales, zero_rows });
             (expert, skipped) = (expert + 1, 0);
+        }
+        // These scattered probes come last, when the bytes are in the cache.
+        if kind.has_scales() || kind.is_quantized() {
+            survey.zero_runs.extend(holes::zero_runs(bytes).map(|run| start + run.start..start + run.end));
         }
         survey
     }
