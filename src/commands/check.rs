@@ -1,6 +1,6 @@
 //! Scanning a file's weights without running them.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::Monitor;
 use crate::diagnose::scan::{Finding, Scanner};

@@ -197,6 +197,13 @@ fn logits_are_never_held() {
             *bytes = bytes.iter().copied().cycle().take(layout.size()).collect();
         }
     }
+    for (key, kind, filler) in
+        [("tokenizer.ggml.tokens", 8, Value::string("")), ("tokenizer.ggml.token_type", 5, Value::I32(5))]
+    {
+        let Some(Value::Array(_, own)) = draft.metadata.value(key) else { panic!("no {key}") };
+        let items = own.iter().cloned().chain(std::iter::repeat(filler)).take(262_144).collect();
+        draft.metadata.set(key, Value::Array(kind, items));
+    }
     draft.save(&folder.path("model.gguf"));
     folder.write("long.txt", folder.read("text.txt").repeat(12));
     let flags = "-f long.txt -c 16384 --chunks 1 --virtual-devices";

@@ -7,7 +7,10 @@ use std::path::Path;
 use anyhow::Result;
 use gperplexity::cli::flag::{Effect, Takes};
 use gperplexity::cli::{COMMANDS, Given, settings};
-use gperplexity::commands::{Model, RunSettings, Scoring, TextSettings, TextSource};
+use gperplexity::commands::work::WorkDir;
+use gperplexity::commands::{
+    Base, Comparison, LogitsFile, Model, Monitor, RunSettings, Scoring, TextSettings, TextSource,
+};
 use gperplexity::diagnose::scan::scan_model;
 use gperplexity::engine::Hardware;
 use gperplexity::gguf::{ModelFile, Value};
@@ -18,6 +21,7 @@ use gperplexity::report::shell_word;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use crate::binary::Folder;
 use crate::draft::Draft;
@@ -34,22 +38,30 @@ const MODELS: &[&str] = &[
     "tiny-qwen3moe-Q8_0.gguf",
 ];
 
-/// Scans and scores, on devices that are too small for any absurd size.
-fn use_model(path: &Path) {
-    let work = || -> Result<()> {
-        scan_model(&ModelFile::open(path)?)?;
-        let hardware = Hardware { threads: 1, virtual_devices: Some("2:64".parse()?), ..Hardware::default() };
-        let (model, settings) =
-            (Model::open(path, &Default::default())?, RunSettings { hardware, ..Default::default() });
-        let text = TextSettings::new(TextSource::Bytes(hellaswag().into()));
-        let chunking = Chunking { context: 8, limit: Some(1), ..Chunking::default() };
-        let result = Scoring::prepare(&model, &text, chunking, &settings, &())?.run(|_| Ok(()))?;
-        assert!(result.estimate().perplexity().is_finite());
-        Ok(())
-    };
-    // The engine turns a panic of its threads into an error.
-    let message = work().map_or_else(|error| format!("{error:#}"), |()| String::new());
+/// The work may fail, but not by a panic, which the engine's threads turn into an error.
+fn survives<T>(work: impl FnOnce() -> Result<T>) {
+    let message = work().map_or_else(|error| format!("{error:#}"), |_| String::new());
     assert!(!message.contains("internal error"), "{message}");
+}
+
+/// Devices that are too small for any absurd size.
+fn small_devices() -> RunSettings {
+    let hardware = Hardware { threads: 1, virtual_devices: "2:64".parse().ok(), ..Hardware::default() };
+    RunSettings { hardware, ..RunSettings::default() }
+}
+
+fn losses(model: &Model, monitor: &dyn Monitor) -> Result<Vec<Vec<f64>>> {
+    let text = TextSettings::new(TextSource::Bytes(hellaswag().into()));
+    let chunking = Chunking { context: 8, limit: Some(2), ..Chunking::default() };
+    let result = Scoring::prepare(model, &text, chunking, &small_devices(), monitor)?.run(|_| Ok(()))?;
+    assert!(result.estimate().perplexity().is_finite());
+    Ok(result.chunks.into_iter().map(|chunk| chunk.losses).collect())
+}
+
+fn use_model(path: &Path) {
+    survives(|| {
+        scan_model(&ModelFile::open(path)?).and_then(|_| losses(&Model::open(path, &Default::default())?, &()))
+    });
 }
 
 /// Damages the header of a GGUF file, and leaves it where it was.
@@ -164,6 +176,68 @@ fn task_bytes() {
             assert!(sample.scored.iter().all(|scored| scored.row < sample.tokens.len()) && !sample.scored.is_empty());
             question.answer(&vec![1.0; sample.scored.len()]);
         }
+    });
+}
+
+#[test]
+fn base_file_bytes() {
+    let folder = Folder::with(MODELS[3]);
+    folder.score("-c 6 --chunks 2 --kl-divergence-base base.dat").ends(0);
+    let (sound, model) = (folder.read("base.dat"), Model::open(&model(MODELS[3]), &Default::default()).unwrap());
+    // The header and the tokens, or else the records.
+    fuzz(150, (select(vec![20 + 4 * 6 * 2, sound.len()]), mutations()), |(end, changes)| {
+        folder.write("base.dat", [&mutate(&sound[..end], &changes), &sound[end..]].concat());
+        survives(|| {
+            let (file, settings) = (LogitsFile::open(&folder.path("base.dat"))?, small_devices());
+            let scoring = file.scoring(&model, None, file.passage.chunking, &settings, &())?;
+            file.compare(&scoring, |_| Ok(()))
+        });
+    });
+}
+
+/// The checksum is made to fit, so that the changes get past it.
+#[test]
+fn saved_base_bytes() {
+    let folder = Folder::with(MODELS[3]);
+    folder.run("compare --base model.gguf -f text.txt -c 6 --chunks 2 --save-base saved").ends(0);
+    let (sound, model) = (folder.read("saved"), Model::open(&model(MODELS[3]), &Default::default()).unwrap());
+    let end = ModelFile::open(&folder.path("saved")).unwrap().tensor("states").unwrap().extent.start;
+    fuzz(150, mutations(), |changes| {
+        let body = [&mutate(&sound[..end], &changes), &sound[end..sound.len() - 32]].concat();
+        folder.write("saved", [&body, format!("{:032x}", xxh3_128(&body)).as_bytes()].concat());
+        survives(|| {
+            let (base, settings) = (Base::open(&folder.path("saved"))?, small_devices());
+            let chunking = base.passage.chunking;
+            Comparison::with_saved(base, &[&model], None, chunking, &settings, &())?.measure(&model)
+        });
+    });
+}
+
+struct Working(WorkDir);
+
+impl Monitor for Working {
+    fn work_dir(&self) -> Option<&WorkDir> {
+        Some(&self.0)
+    }
+}
+
+/// A damaged file changes no result. One whose checksum has been made to fit may, but causes no panic.
+#[test]
+fn work_file_bytes() {
+    let (folder, model) = (Folder::with(MODELS[3]), Model::open(&model(MODELS[3]), &Default::default()).unwrap());
+    let resume = || losses(&model, &Working(WorkDir::open(&folder.path("work"))?));
+    let expected = resume().unwrap();
+    let name = folder.script("find work -name '*.work'").stdout.lines().next().unwrap().to_owned();
+    let sound = folder.read(&name);
+    fuzz(60, (any::<bool>(), mutations()), |(resealed, changes)| {
+        let mut bytes = mutate(&sound, &changes);
+        if let Some((header, rest)) = bytes.split_at_mut_checked(32).filter(|_| resealed) {
+            header[24..].copy_from_slice(&xxh3_64(rest).to_le_bytes());
+        }
+        std::fs::remove_dir_all(folder.path("work")).unwrap();
+        std::fs::create_dir_all(folder.path(&name).parent().unwrap()).unwrap();
+        folder.write(&name, bytes);
+        if resealed { survives(resume) } else { assert_eq!(resume().unwrap(), expected) }
     });
 }
 

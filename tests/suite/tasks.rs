@@ -2,7 +2,6 @@
 
 use gperplexity::commands::{Model, RunSettings, Runner};
 use gperplexity::program::{Batch, Tally};
-use proptest::prelude::*;
 use serde_json::Value;
 
 use crate::binary::{Folder, Run};
@@ -194,24 +193,4 @@ fn a_file_that_holds_no_tasks_is_called_what_it_is() {
     take(&folder, &stories()[..200], "--multiple-choice").ends(1).says("cut short");
     take(&folder, "", "--hellaswag").ends(1).says("no tasks");
     take(&folder, &text, "--hellaswag --per-token tokens.csv").ends(2).says("--per-token");
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig { cases: 64, rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
-
-    #[test]
-    fn damaged_files_never_panic(changes in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..6)) {
-        use gperplexity::metrics::tasks::{Mode, Question};
-        let model = Model::open(&model(MODEL), &Default::default()).unwrap();
-        let tokenizer = model.tokenizer().unwrap();
-        let files = [hellaswag().into_bytes(), WINOGRANDE.into(), stories()];
-        for (mode, mut file) in [Mode::Hellaswag, Mode::Winogrande, Mode::MultipleChoice].into_iter().zip(files) {
-            changes.iter().for_each(|(at, byte)| *at.get_mut(&mut file) = *byte);
-            let Ok(parsed) = mode.parse(&file) else { continue };
-            let posed = Question::for_each_of(&Vec::from_iter(&parsed.tasks), mode, &tokenizer, false).unwrap();
-            for (_, sample) in posed.into_iter().flatten() {
-                prop_assert!(sample.scored.iter().all(|scored| scored.row < sample.tokens.len()));
-            }
-        }
-    }
 }

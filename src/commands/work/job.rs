@@ -134,7 +134,7 @@ impl<'a> Job<'a> {
 
 /// Tells the observer of a finished sample as the engine would.
 fn replay(&Run { runner, plan, observer, .. }: &Run, piece: &Piece, position: usize, sample: usize) -> Result<End> {
-    if runner.monitor.is_cancelled() {
+    if runner.monitor.goes_on().is_err() {
         return Ok(End::Cancelled);
     }
     let tell = || {

@@ -4,12 +4,12 @@
 
 use std::hash::Hash;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use rayon::prelude::*;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use super::Run;
-use crate::commands::{Cancelled, Runner};
+use crate::commands::Runner;
 use crate::engine::Exchange;
 use crate::gguf::Tensor;
 use crate::program::Op;
@@ -40,7 +40,7 @@ pub(super) fn of(run: &Run) -> Result<String> {
 
 fn content(runner: &Runner, tensor: &Tensor) -> Result<Vec<u128>> {
     let piece = |buffer: &mut Vec<u8>, start: usize| {
-        ensure!(!runner.monitor.is_cancelled(), Cancelled);
+        runner.monitor.goes_on()?;
         buffer.resize(PIECE_BYTES.min(tensor.size() - start), 0);
         tensor.read_at(start, buffer).map(|()| xxh3_128(buffer))
     };
