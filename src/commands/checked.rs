@@ -60,8 +60,8 @@ impl<'a> Checked<'a> {
                 self.model.findings.get_or_init(|| findings);
             }
         }
-        // Another thread's scan has failed, and its error ends the run.
-        Ok(self.model.findings.get().ok_or(Stop)?)
+        // If another thread's scan has failed, that thread's error should be the one to end the run.
+        self.model.findings.get().map(Vec::as_slice).ok_or_else(|| self.monitor.goes_on().err().unwrap_or(Stop.into()))
     }
 
     /// Adds the samples that only this observer saw to be bad.

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::holes;
-use crate::backend::cpu::simd::prefetch;
 use crate::gguf::Tensor;
+use crate::simd::prefetch;
 
 /// A stack of more matrices is scanned as one, which bounds the counts that are kept.
 const MAX_EXPERTS: usize = 1 << 14;
