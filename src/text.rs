@@ -1,7 +1,7 @@
 //! Reads the text to score.
 //!
-//! How a file was saved must not change its perplexity: `-f` gives the same bytes for LF or CRLF, for UTF-8 with or
-//! without a byte-order mark, and for UTF-16 with one. Anything else is refused, since a guess would give a plausible
+//! How a file was saved must not change its perplexity: `-f` gives the same bytes for LF, CRLF or CR, for UTF-8 with
+//! or without a byte-order mark, and for UTF-16 with one. Anything else is refused, since a guess would give a plausible
 //! number that nobody else gets.
 
 use std::fs::File;
@@ -72,6 +72,9 @@ fn clean(saved: &[u8]) -> Result<Text> {
     if text.contains("\r\n") {
         text = text.replace("\r\n", "\n");
         notes.push("read CRLF line ends as LF".into());
+    } else if text.contains('\r') && !text.contains('\n') {
+        text = text.replace('\r', "\n");
+        notes.push("read CR line ends as LF".into());
     }
     let mut bytes = text.into_bytes();
     bytes.pop_if(|last| *last == b'\n');

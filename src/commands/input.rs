@@ -10,7 +10,7 @@ use crate::text;
 use crate::tokenizer::Tokenizer;
 
 /// The XXH3-128 of WikiText-2's `wiki.test.raw`, less the last newline.
-const STANDARD_TEXT: &str = "1fac759f5d0b026fe6a123d00ddd31ec88458a0284f72bdf5c0adf164b789e18";
+const STANDARD_TEXT: &str = "4d924996ab303ee9d28ae1c019a08214";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum TextSource {

@@ -128,7 +128,9 @@ fn how_a_text_was_saved_does_not_change_its_perplexity() {
     let clean = folder.score("--chunks 12").ends(0).json;
     let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let crlf = text.replace('\n', "\r\n").into_bytes();
-    for (saved, note) in [(crlf, "CRLF"), (format!("\u{feff}{text}").into(), "byte-order mark"), (utf16, "UTF-16")] {
+    let cr = (text.replace('\n', "\r").into_bytes(), "CR line ends");
+    for (saved, note) in [(crlf, "CRLF"), cr, (format!("\u{feff}{text}").into(), "byte-order mark"), (utf16, "UTF-16")]
+    {
         folder.write("saved.txt", saved);
         let run = folder.score("--chunks 12 -f saved.txt").ends(0).says(note);
         assert_eq!((&run.json["ppl"], &run.json["text_hash"]), (&clean["ppl"], &clean["text_hash"]));
@@ -141,6 +143,12 @@ fn how_a_text_was_saved_does_not_change_its_perplexity() {
     let piped =
         folder.script("cat text.txt | gperplexity -m model.gguf -f /dev/stdin -c 64 --chunks 12 --json out.json");
     assert_eq!(piped.ends(0).json["ppl"], clean["ppl"]);
+}
+
+#[test]
+fn the_standard_text_is_recognised() {
+    let Some(wiki) = crate::support::outside("GPERPLEXITY_WIKI") else { return };
+    Folder::with(MODEL).score(&format!("-f '{}'", wiki.display())).ends(0).says("the standard wiki.test.raw");
 }
 
 #[test]

@@ -183,6 +183,16 @@ fn how_a_task_file_was_saved_does_not_change_its_score() {
 }
 
 #[test]
+fn winogrande_takes_a_spreadsheets_separators() {
+    let folder = Folder::with(MODEL);
+    let saved = |separator: &str| {
+        let row = ["7", "\"Ann met Sue, and _ smiled.\"", "Ann", "Sue", "2"].join(separator);
+        take(&folder, row, "--winogrande").ends(0).stdout
+    };
+    assert!([";", "\t", ", "].into_iter().all(|separator| saved(separator) == saved(",")));
+}
+
+#[test]
 fn a_file_that_holds_no_tasks_is_called_what_it_is() {
     let folder = Folder::with(MODEL);
     let text = hellaswag();

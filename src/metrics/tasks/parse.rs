@@ -61,10 +61,11 @@ pub(super) fn winogrande(file: &[u8]) -> Result<TaskFile> {
             Err(reason) => parsed.skip(line, reason),
         }
     }
+    let last = parsed.skipped.last().map_or(String::new(), |last| format!(" ({}: {})", last.place, last.reason));
     ensure!(
         !parsed.tasks.is_empty(),
-        "the file has no tasks; a Winogrande task is a line of index,sentence,option1,option2,answer, with _ in the \
-         sentence and the answer 1 or 2"
+        "the file has no tasks{last}; a Winogrande task is a line of index,sentence,option1,option2,answer, with _ in \
+         the sentence and the answer 1 or 2"
     );
     Ok(parsed)
 }
@@ -80,7 +81,7 @@ fn winogrande_row(row: &[u8]) -> Result<Vec<Candidate>, &'static str> {
     };
     let fields: Vec<_> = row.split(ends_field).skip(1).take(4).collect();
     let fields: [&[u8]; 4] = fields.try_into().map_err(|_| FIELDS)?;
-    let padded = fields.iter().all(|field| field.starts_with(b" "));
+    let padded = fields[1..].iter().all(|field| field.starts_with(b" "));
     let [sentence, first, second, answer] = fields.map(|field| match if padded { field.trim_ascii() } else { field } {
         [b'"', inner @ .., b'"'] => inner,
         plain => plain,
