@@ -52,6 +52,9 @@ fn run(given: &Given, session: &Session) -> Result<()> {
     };
     session.json.set("base", json!({ "path": base.path.to_string_lossy() }));
     session.json.set("quant", json!({ "path": quant.path.to_string_lossy() }));
+    let used =
+        json!({ "ctx": chunking.context, "first_chunk": chunking.skipped + 1, "precision": run.hardware.precision });
+    session.json.set("settings", text.as_ref().map(|_| used));
 
     let pool = rayon::ThreadPoolBuilder::new().num_threads(run.hardware.threads).build();
     let (pool, started) = (pool.context("cannot start the threads")?, Instant::now());

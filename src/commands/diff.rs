@@ -7,14 +7,15 @@ use anyhow::Result;
 use super::{Model, Monitor, RunSettings, Runner, Scoring, TextSettings};
 use crate::diagnose::Fault;
 use crate::engine::{Exchange, NonFinite, Observer};
-use crate::gguf::ModelFile;
+use crate::gguf::{ModelFile, check_unchanged};
 use crate::metrics::diff::{Diff, Measures, Probes};
 use crate::metrics::perplexity::Chunking;
 use crate::placement::Plan;
 
 /// Compares the weights, on the current `rayon` pool. Values that are not finite are counted, and are no error here.
 pub fn diff_weights(base: &ModelFile, quant: &ModelFile, monitor: &dyn Monitor) -> Result<Diff> {
-    Diff::of_weights(base, quant, |done, name| monitor.step(done, name))
+    let diff = Diff::of_weights(base, quant, |done, name| monitor.step(done, name))?;
+    check_unchanged(base.tensors().iter().chain(quant.tensors())).map(|()| diff)
 }
 
 /// Adds to the `diff` of two models' weights what each difference does to a text. The tokens are the base's.
@@ -33,7 +34,7 @@ pub fn diff_outputs(
     let plan = runner.plan(base, program, chunking.samples(&tokens.ids, tokens.bos)?)?;
     tracing::info!("measuring on {} chunks; arithmetic: {}", plan.samples.len(), runner.arithmetic(&plan));
     let probing = Probing { measures: Measures::new(&plan.program, probes, plan.samples.len()), plan: &plan };
-    match runner.run(base, &plan, &probing) {
+    match runner.run(base, &plan, &probing).and_then(|()| check_unchanged(quant.file.tensors())) {
         Ok(()) => probing.measures.add_to(diff),
         Err(error) if error.is::<Fault>() => {
             // The program mixes both files, so only a run of each alone tells whose fault it is.
