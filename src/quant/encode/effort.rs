@@ -1,7 +1,7 @@
 //! The types that have an encoder, and how widely each searches.
 //!
-//! The numbers were tuned on Gaussian data and on a real model with its imatrix, up to where twice the time would gain
-//! about 0.02 dB.
+//! The numbers were tuned on Gaussian data, and on heavy-tailed data of uneven importance, up to where twice the time
+//! would gain less than 0.1 dB.
 
 pub(super) struct Effort {
     pub name: &'static str,
@@ -26,23 +26,23 @@ impl Effort {
 }
 
 pub(super) const EFFORTS: [Effort; 17] = [
-    effort("Q4_0", (0.85, 1.15, 12), &[]),
-    effort("Q4_1", (0.92, 1.1, 6), &[]).sway(0.4, 5),
-    effort("Q5_0", (0.85, 1.06, 14), &[]),
-    effort("Q5_1", (0.92, 1.04, 6), &[]).sway(0.4, 5),
-    effort("Q6_0", (0.86, 1.03, 18), &[]),
-    effort("Q8_0", (0.95, 1.0, 8), &[]),
-    effort("Q2_K", (0.95, 1.6, 7), &[1.2, 1.35]).sway(0.4, 5),
-    effort("Q3_K", (0.8, 1.3, 12), &[1.0]),
-    effort("Q4_K", (0.92, 1.1, 7), &[1.0]).sway(0.4, 5),
-    effort("Q5_K", (0.92, 1.04, 7), &[1.0]).sway(0.4, 5),
-    effort("Q6_K", (0.82, 1.03, 22), &[0.97]),
-    effort("IQ4_NL", (0.82, 1.15, 8), &[]),
-    effort("IQ4_XS", (0.82, 1.15, 10), &[0.96, 1.04]),
-    effort("IQ3_K", (0.8, 1.25, 6), &[1.0]),
-    effort("IQ4_K", (0.8, 1.12, 8), &[1.0]),
-    effort("IQ5_K", (0.8, 1.06, 8), &[1.0]),
-    effort("IQ4_KSS", (0.8, 1.2, 12), &[1.0]),
+    effort("Q4_0", (0.78, 1.3, 16), &[]),
+    effort("Q4_1", (0.9, 1.15, 7), &[]).sway(0.45, 5),
+    effort("Q5_0", (0.8, 1.12, 18), &[]),
+    effort("Q5_1", (0.89, 1.07, 9), &[]).sway(0.45, 5),
+    effort("Q6_0", (0.82, 1.06, 24), &[]),
+    effort("Q8_0", (0.92, 1.0, 14), &[]),
+    effort("Q2_K", (0.95, 1.8, 7), &[1.15, 1.35]).sway(0.45, 5),
+    effort("Q3_K", (0.75, 1.5, 16), &[1.0]),
+    effort("Q4_K", (0.89, 1.17, 11), &[0.97]).sway(0.5, 5),
+    effort("Q5_K", (0.88, 1.08, 13), &[0.97]).sway(0.7, 5),
+    effort("Q6_K", (0.81, 1.04, 24), &[0.93]),
+    effort("IQ4_NL", (0.76, 1.2, 11), &[]),
+    effort("IQ4_XS", (0.75, 1.2, 11), &[0.85, 0.97]),
+    effort("IQ3_K", (0.72, 1.3, 8), &[0.95]),
+    effort("IQ4_K", (0.7, 1.15, 11), &[0.85]),
+    effort("IQ5_K", (0.72, 1.08, 11), &[0.8, 0.93]),
+    effort("IQ4_KSS", (0.75, 1.22, 13), &[1.0]),
 ];
 
 /// `count` evenly spaced values; a single one is in the middle.
