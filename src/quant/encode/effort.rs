@@ -3,6 +3,8 @@
 //! The numbers were tuned on Gaussian data, and on heavy-tailed data of uneven importance, up to where twice the time
 //! would gain less than 0.1 dB.
 
+use super::codebook::Grid;
+
 pub(super) struct Effort {
     pub name: &'static str,
     /// Where a group's extremes are aimed, as shares of the outermost levels: from, to, and at how many places. Above 1
@@ -13,19 +15,25 @@ pub(super) struct Effort {
     /// For types with integer scales: the reaches at which a block's widest group is given the largest scale. Each is
     /// a search of its own.
     pub tops: &'static [f32],
+    /// For trellis types, whose reach is a group's spread as a share of their entries'.
+    pub grid: Grid,
 }
 
 const fn effort(name: &'static str, reach: (f32, f32, usize), tops: &'static [f32]) -> Effort {
-    Effort { name, reach, sway: (0.0, 1), tops }
+    Effort { name, reach, sway: (0.0, 1), tops, grid: Grid { cuts: 0, listed: 0, bend: 0.0 } }
 }
 
 impl Effort {
     const fn sway(self, steps: f32, places: usize) -> Self {
         Self { sway: (steps, places), ..self }
     }
+
+    const fn grid(self, cuts: usize, listed: usize, bend: f32) -> Self {
+        Self { grid: Grid { cuts, listed, bend }, ..self }
+    }
 }
 
-pub(super) const EFFORTS: [Effort; 17] = [
+pub(super) const EFFORTS: [Effort; 20] = [
     effort("Q4_0", (0.78, 1.3, 16), &[]),
     effort("Q4_1", (0.9, 1.15, 7), &[]).sway(0.45, 5),
     effort("Q5_0", (0.8, 1.12, 18), &[]),
@@ -43,6 +51,9 @@ pub(super) const EFFORTS: [Effort; 17] = [
     effort("IQ4_K", (0.7, 1.15, 11), &[0.85]),
     effort("IQ5_K", (0.72, 1.08, 11), &[0.8, 0.93]),
     effort("IQ4_KSS", (0.75, 1.22, 13), &[1.0]),
+    effort("IQ2_KT", (0.75, 1.25, 6), &[0.95]).grid(3, 256, 64.0),
+    effort("IQ3_KT", (0.75, 1.25, 8), &[0.9]).grid(3, 512, 60.0),
+    effort("IQ4_KT", (0.62, 1.18, 32), &[0.8]).grid(18, 16, 60.0),
 ];
 
 /// `count` evenly spaced values; a single one is in the middle.

@@ -4,10 +4,12 @@
 //! comes from the formula that also decodes it, so an encoder is only a row in `effort`: how widely to search.
 
 mod batch;
+mod codebook;
 mod effort;
 mod levels;
 mod pack;
 mod search;
+mod trellis;
 
 use std::sync::OnceLock;
 
@@ -22,6 +24,7 @@ use effort::{EFFORTS, Effort};
 use levels::{Even, Paired, Uneven};
 use pack::Packer;
 use search::{Scope, Search};
+use trellis::Trellis;
 
 /// What 16 or 32 consecutive weights share. Each of them is `step() * level + offset()`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -75,15 +78,17 @@ enum Method {
     Even(Search<Even>),
     Uneven(Search<Uneven>),
     Paired(Search<Paired>),
+    Quads(Trellis<1>),
+    Octets(Trellis<2>),
 }
 
-/// Evaluates `$body` with the method's search, compiled for the processor's instruction set.
+/// Evaluates `$body` with the search of whichever of these methods is in use, compiled for the processor.
 macro_rules! with_search {
-    ($encoder:expr, |$simd:ident, $search:ident| $body:expr) => {
+    ($encoder:expr, $($method:ident)|+, |$simd:ident, $search:ident| $body:expr) => {
         match &$encoder.method {
-            Method::Even($search) => dispatch!(Level::new(), $simd => $body),
-            Method::Uneven($search) => dispatch!(Level::new(), $simd => $body),
-            Method::Paired($search) => dispatch!(Level::new(), $simd => $body),
+            $(Method::$method($search) => dispatch!(Level::new(), $simd => $body),)+
+            #[allow(unreachable_patterns)]
+            _ => panic!("{} cannot round a weight alone", $encoder.kind.name),
         }
     };
 }
@@ -106,24 +111,27 @@ impl Encoder {
             values.sort_by(f32::total_cmp);
             values
         };
-        let Values::Levels(levels) = &formula.values else { unreachable!("only types with levels have an effort") };
         let storage = Storage {
-            levels: ascending(levels),
+            levels: if let Values::Levels(levels) = &formula.values { ascending(levels) } else { vec![] },
             scales: ascending(&formula.scale),
             mins: formula.minimum.as_ref().map_or(vec![0.0], |(_, min)| ascending(min)),
             shifts: ascending(&formula.shift),
         };
         let (group, paired) = (formula.group(), kind.name == "IQ4_KSS");
-        let method = match levels.offset() {
-            Some(_) => Method::Even(Search::new(kind, group, &storage, effort)),
-            None if paired => Method::Paired(Search::new(kind, group, &storage, effort)),
-            None => Method::Uneven(Search::new(kind, group, &storage, effort)),
+        let (method, joint) = match &formula.values {
+            Values::Trellis { seeds, .. } if seeds.each() == 4 => {
+                (Method::Quads(Trellis::new(true, false, &storage.scales, effort)), 4)
+            }
+            &Values::Trellis { absolute, .. } => (Method::Octets(Trellis::new(false, absolute, &storage.scales, effort)), 8),
+            Values::Levels(levels) if levels.offset().is_some() => (Method::Even(Search::new(kind, group, &storage, effort)), 1),
+            _ if paired => (Method::Paired(Search::new(kind, group, &storage, effort)), group),
+            _ => (Method::Uneven(Search::new(kind, group, &storage, effort)), 1),
         };
-        let (joint, packer) = (if paired { group } else { 1 }, Packer::new(kind, formula, paired));
-        Self { kind, group, joint, storage, method, packer }
+        Self { kind, group, joint, storage, method, packer: Packer::new(kind, formula, paired) }
     }
 
-    /// The level of each code, ascending.
+    /// The level of each code, ascending. A trellis type has none: its first code of every [`Self::joint`] is a seed,
+    /// and the second holds their signs.
     pub fn levels(&self) -> &[f32] {
         &self.storage.levels
     }
@@ -158,22 +166,25 @@ impl Encoder {
 
     /// Rounds [`Self::joint`] weights of a group, if that is more than 1, and leaves their decoded values in `x`.
     pub fn round_joint(&self, x: &mut [f32], importance: &[f32], group: &Group, codes: &mut [u16]) {
+        assert_eq!(x.len(), self.joint);
         self.search(Scope::Codes, x, importance, &mut [*group], codes);
-        for (x, &code) in x.iter_mut().zip(&*codes) {
-            *x = group.step() * self.levels()[usize::from(code)] + group.offset();
-        }
+        let levels: Vec<_> = match &self.method {
+            Method::Quads(trellis) => trellis.levels(codes).collect(),
+            Method::Octets(trellis) => trellis.levels(codes).collect(),
+            _ => codes.iter().map(|&code| self.levels()[usize::from(code)]).collect(),
+        };
+        x.iter_mut().zip(levels).for_each(|(x, level)| *x = group.step() * level + group.offset());
     }
 
     fn search(&self, scope: Scope, x: &[f32], importance: &[f32], groups: &mut [Group], codes: &mut [u16]) {
-        assert_eq!([importance.len(), codes.len(), groups.len() * self.group], [x.len(); 3]);
-        with_search!(self, |simd, search| search.run(simd, scope, x, importance, groups, codes));
+        assert_eq!([importance.len(), codes.len(), groups.len()], [x.len(), x.len(), x.len().div_ceil(self.group)]);
+        with_search!(self, Even | Uneven | Paired | Quads | Octets, |simd, search| search.run(simd, scope, x, importance, groups, codes));
     }
 
     /// Rounds each `x` to the nearest level under its own step and offset, and leaves the decoded value in its place.
     pub fn round(&self, x: &mut [f32], steps: &[f32], offsets: &[f32], codes: &mut [u16]) {
-        assert_eq!(self.joint, 1, "{} cannot round a weight alone", self.kind.name);
         assert_eq!([steps.len(), offsets.len(), codes.len()], [x.len(); 3]);
-        with_search!(self, |simd, search| search.round(simd, x, steps, offsets, codes));
+        with_search!(self, Even | Uneven, |simd, search| search.round(simd, x, steps, offsets, codes));
     }
 
     /// Writes one row.
@@ -198,7 +209,22 @@ pub fn check_writable(kind: &WeightType) -> Result<()> {
     Ok(())
 }
 
-/// Fits and packs one row. Finite values stay finite: those beyond a float type's range become its largest.
+/// The largest magnitude that a type can hold.
+pub fn largest(kind: &'static WeightType) -> Result<f32> {
+    let farthest = |ascending: &[f32]| ascending[0].abs().max(ascending[ascending.len() - 1]);
+    Ok(match kind.name {
+        "F32" | "BF16" => f32::MAX,
+        "F16" => f16::MAX.into(),
+        // The search sums squares.
+        _ if kind.row_header > 0 => 1e15,
+        _ => match Encoder::of(kind)? {
+            encoder if encoder.mins() != [0.0] => f16::MAX.to_f32() * farthest(encoder.mins()),
+            encoder => f16::MAX.to_f32() * farthest(encoder.scales()) * farthest(encoder.levels()),
+        },
+    })
+}
+
+/// Fits and packs one row, or for a type without a row header any number. Finite values stay finite: those beyond a float type's range become its largest.
 pub fn encode_row(kind: &'static WeightType, x: &[f32], importance: &[f32], out: &mut [u8]) -> Result<()> {
     let halves = out.as_chunks_mut().0.iter_mut().zip(x);
     match kind.coding {
