@@ -15,6 +15,7 @@ mod imatrix;
 mod logits;
 mod pages;
 mod perplexity;
+mod quantize;
 mod session;
 pub mod settings;
 mod status;
@@ -41,6 +42,7 @@ pub static COMMANDS: &[&Subcommand] = &[
     &compare::COMMAND,
     &diff::COMMAND,
     &imatrix::COMMAND,
+    &quantize::COMMAND,
     // One command a line.
     &completions::COMMAND,
 ];

@@ -105,7 +105,7 @@ fn key_overrides(list: &str) -> Result<Vec<(String, Value)>> {
     items.map(str::trim_start).map(|item| key_override(unquote(item).as_deref().unwrap_or(item))).collect()
 }
 
-fn key_override(item: &str) -> Result<(String, Value)> {
+pub fn key_override(item: &str) -> Result<(String, Value)> {
     let parts = item.split_once('=').and_then(|(key, rest)| Some((key, rest.split_once(':')?)));
     let (key, (kind, text)) = parts.context("expected KEY=TYPE:VALUE, such as tokenizer.ggml.pre=str:llama3")?;
     let value = match kind {
@@ -158,8 +158,14 @@ fn share(given: &Given) -> Result<Share> {
 
 /// `-tb` or `-t`. As in llama.cpp, 0 or less is all cores.
 pub fn threads(given: &Given) -> Result<usize> {
+    threads_or(given, None)
+}
+
+/// A `stated` number above 0 wins over the flags.
+pub fn threads_or(given: &Given, stated: Option<usize>) -> Result<usize> {
     let positive = |name| anyhow::Ok(given.count(name)?.filter(|&count| count > 0));
-    let threads = positive("--threads-batch")?.or(positive("--threads")?).unwrap_or(share(given)?.threads());
+    let flagged = positive("--threads-batch")?.or(positive("--threads")?);
+    let threads = stated.filter(|&count| count > 0).or(flagged).unwrap_or(share(given)?.threads());
     ensure!(threads <= MAX_THREADS, Usage(format!("{threads} threads; the limit is {MAX_THREADS}")));
     Ok(threads)
 }

@@ -12,6 +12,7 @@ mod importance;
 mod input;
 mod logits;
 mod model;
+pub mod quantize;
 mod runner;
 mod score;
 mod tallies;

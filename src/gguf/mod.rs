@@ -24,6 +24,7 @@ pub struct ModelFile {
     /// The first shard's path.
     pub path: PathBuf,
     pub metadata: Metadata,
+    shard_paths: Vec<PathBuf>,
     tensors: Vec<Arc<Tensor>>,
     index: HashMap<String, usize>,
 }
@@ -38,6 +39,7 @@ impl ModelFile {
         };
         let (path, metadata) = (parts[0].shard.path().to_owned(), std::mem::take(&mut parts[0].metadata));
         let split = parts.len() > 1;
+        let shard_paths = parts.iter().map(|part| part.shard.path().to_owned()).collect();
         let tensors: Vec<_> = parts.into_iter().flat_map(|part| part.tensors).map(Arc::new).collect();
         let mut index = HashMap::new();
         for (at, tensor) in tensors.iter().enumerate() {
@@ -48,7 +50,12 @@ impl ModelFile {
             let found = tensors.len();
             ensure!(total == found, "{}: the shards should hold {total} tensors, but hold {found}", path.display());
         }
-        Ok(Self { path, metadata, tensors, index })
+        Ok(Self { path, metadata, shard_paths, tensors, index })
+    }
+
+    /// All its files, in order, also those without a tensor.
+    pub fn shard_paths(&self) -> &[PathBuf] {
+        &self.shard_paths
     }
 
     /// All tensors, in file order.

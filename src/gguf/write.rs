@@ -75,6 +75,11 @@ impl<W: Write> Writer<W> {
         Ok(())
     }
 
+    /// The size that the file will have.
+    pub fn total(&self) -> usize {
+        self.owed.iter().rfold(self.written, |end, owed| (end + owed).next_multiple_of(self.alignment))
+    }
+
     pub fn finish(mut self) -> Result<W> {
         ensure!(self.owed.is_empty(), "{} tensors were not written", self.owed.len());
         self.out.flush()?;

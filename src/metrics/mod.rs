@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod diff;
 pub mod divergence;
+pub mod error;
 pub mod interval;
 pub mod perplexity;
 pub mod tasks;

@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{Table, bytes, shell_word};
-use crate::metrics::diff::{Advice, Diff, Error, Outputs, TensorDiff, Total};
+use crate::metrics::diff::{Advice, Diff, Outputs, TensorDiff, Total};
+use crate::metrics::error::Error;
 
 const WORST: usize = 15;
 

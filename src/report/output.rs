@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempPath};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::bytes;
@@ -84,6 +84,12 @@ impl OutputFile {
 
     /// Replaces the file by what `fill` writes, once all of that is on the disk.
     pub fn write<T>(&self, fill: impl FnOnce(&mut (dyn Write + Send)) -> Result<T>) -> Result<T> {
+        let (value, draft) = self.draft(fill)?;
+        draft.commit().map(|()| value)
+    }
+
+    /// Puts what `fill` writes on the disk, but not yet in the file's place.
+    pub fn draft<T>(&self, fill: impl FnOnce(&mut (dyn Write + Send)) -> Result<T>) -> Result<(T, Draft<'_>)> {
         let buffered = |out: &mut (dyn Write + Send)| {
             let mut out = BufWriter::new(out);
             let value = fill(&mut out)?;
@@ -91,17 +97,27 @@ impl OutputFile {
             anyhow::Ok(value)
         };
         let write = || match &self.target {
-            Target::Stdout => buffered(&mut io::stdout()),
-            Target::Stream(path) => buffered(&mut File::options().write(true).open(path)?),
+            Target::Stdout => Ok((buffered(&mut io::stdout())?, None)),
+            Target::Stream(path) => Ok((buffered(&mut File::options().write(true).open(path)?)?, None)),
             Target::File(path) => {
                 let mut draft = draft_beside(path)?;
                 let value = buffered(draft.as_file_mut())?;
                 draft.as_file().sync_all()?;
-                draft.persist(path)?;
-                Ok(value)
+                anyhow::Ok((value, Some((draft.into_temp_path(), path.as_path()))))
             }
         };
-        write().with_context(|| format!("cannot write {}", self.path.display()))
+        let (value, rename) = write().with_context(|| format!("cannot write {}", self.path.display()))?;
+        Ok((value, Draft(rename)))
+    }
+}
+
+/// A whole file under a temporary name, and the name that it is to get. Dropping it removes it.
+pub struct Draft<'a>(Option<(TempPath, &'a Path)>);
+
+impl Draft<'_> {
+    pub fn commit(self) -> Result<()> {
+        let Some((draft, path)) = self.0 else { return Ok(()) };
+        draft.persist(path).with_context(|| format!("cannot write {}", path.display()))
     }
 }
 

@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::error::Error;
 pub use advice::{Advice, Upgrade};
 pub use outputs::{LayerError, Measures, ModuleError, Outputs};
 pub use probe::Probes;
@@ -62,60 +63,6 @@ pub struct Effect {
     pub output_error: Option<f64>,
     /// Its share of [`Outputs::kld`].
     pub estimated_kld: f64,
-}
-
-/// How some weights differ. Pairs in which either is not finite are only counted.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Error {
-    /// The sum of the base's squares.
-    pub signal: f64,
-    /// The sum of the differences' squares.
-    pub noise: f64,
-    pub max_abs: f64,
-    /// In the base, and in the quant.
-    pub non_finite: [usize; 2],
-}
-
-impl Error {
-    /// Infinite for equal weights.
-    pub fn sqnr_db(&self) -> f64 {
-        if self.noise == 0.0 { f64::INFINITY } else { 10.0 * (self.signal / self.noise).log10() }
-    }
-
-    pub fn is_damaged(&self) -> bool {
-        self.non_finite != [0; 2]
-    }
-
-    pub fn is_identical(&self) -> bool {
-        self.max_abs == 0.0 && !self.is_damaged()
-    }
-
-    fn worst_first(&self, other: &Self) -> std::cmp::Ordering {
-        other.is_damaged().cmp(&self.is_damaged()).then(self.sqnr_db().total_cmp(&other.sqnr_db()))
-    }
-}
-
-impl std::iter::Sum for Error {
-    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        parts.fold(Self::default(), |sum, part| Self {
-            signal: sum.signal + part.signal,
-            noise: sum.noise + part.noise,
-            max_abs: sum.max_abs.max(part.max_abs),
-            non_finite: [0, 1].map(|side| sum.non_finite[side] + part.non_finite[side]),
-        })
-    }
-}
-
-impl Serialize for Error {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let fields = serde_json::json!({
-            "sqnr_db": self.sqnr_db(),
-            "max_abs_error": self.max_abs,
-            "identical": self.is_identical(),
-            "non_finite": { "base": self.non_finite[0], "quant": self.non_finite[1] },
-        });
-        fields.serialize(serializer)
-    }
 }
 
 /// Some tensors together.

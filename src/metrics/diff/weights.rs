@@ -76,7 +76,7 @@ fn compare(sides: [(Arc<Tensor>, Vec<f32>); 2]) -> TensorDiff {
         });
         let row = |row: usize| {
             stored.iter().zip(&mut values).for_each(|(stored, out)| stored.decode(part * rows + row, out));
-            quickly(&values[0], &values[1]).unwrap_or_else(|| carefully(&values[0], &values[1]))
+            Error::between(&values[0], &values[1])
         };
         range.map(row).sum()
     };
@@ -105,36 +105,4 @@ fn compare(sides: [(Arc<Tensor>, Vec<f32>); 2]) -> TensorDiff {
         worst_experts: parts,
         effect: None,
     }
-}
-
-/// In F32 lanes, which the compiler turns into SIMD. None if a value or a sum is not finite.
-fn quickly(base: &[f32], quant: &[f32]) -> Option<Error> {
-    const LANES: usize = 16;
-    let ((base, base_rest), (quant, quant_rest)) = (base.as_chunks::<LANES>(), quant.as_chunks::<LANES>());
-    let [mut signal, mut noise, mut most] = [[0f32; LANES]; 3];
-    for (base, quant) in base.iter().zip(quant) {
-        for lane in 0..LANES {
-            let difference = (quant[lane] - base[lane]).abs();
-            signal[lane] += base[lane] * base[lane];
-            noise[lane] += difference * difference;
-            most[lane] = if most[lane] > difference { most[lane] } else { difference };
-        }
-    }
-    let [signal, noise] = [signal, noise].map(|lanes| f64::from(lanes.iter().sum::<f32>()));
-    let lanes = Error { signal, noise, max_abs: most.into_iter().fold(0.0, f32::max).into(), non_finite: [0; 2] };
-    (signal + noise).is_finite().then(|| [lanes, carefully(base_rest, quant_rest)].into_iter().sum())
-}
-
-fn carefully(base: &[f32], quant: &[f32]) -> Error {
-    let pair = |(&base, &quant): (&f32, &f32)| {
-        let non_finite = [base, quant].map(|value| usize::from(!value.is_finite()));
-        let (base, difference) = (f64::from(base), f64::from(quant) - f64::from(base));
-        match non_finite {
-            [0, 0] => {
-                Error { signal: base * base, noise: difference * difference, max_abs: difference.abs(), non_finite }
-            }
-            _ => Error { non_finite, ..Error::default() },
-        }
-    };
-    base.iter().zip(quant).map(pair).sum()
 }

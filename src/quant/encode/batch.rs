@@ -6,8 +6,8 @@ use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16};
 
 use super::levels::{Levels, Rounded};
+use crate::simd::LANES;
 
-pub(super) const LANES: usize = 16;
 const LARGEST_GROUP: usize = 32;
 /// Of a group's largest importance, the share that every weight has at least, so that sums of it are never 0.
 pub(super) const LEAST_IMPORTANCE: f32 = 1e-7;

@@ -6,10 +6,10 @@
 use std::ops::{Range, RangeInclusive};
 
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch, f32x16, i32x16};
+use fearless_simd::{dispatch, f32x16, i32x16};
 
-use super::batch::LANES;
 use crate::quant::formula::{TRELLIS_MEAN, TRELLIS_POWERS, TRELLIS_START};
+use crate::simd::{LANES, level, prefetch};
 
 /// The root mean square of generated values: the sum of four numbers, each uniform from 0 to 63.
 pub(super) const SPREAD: f32 = 36.95;
@@ -89,8 +89,9 @@ impl<const QUADS: usize> Codebook<QUADS> {
                 *radius *= 1.0 + 0.3 / QUADS as f32;
                 let (first, last) = (middle[0] - radius.sqrt(), middle[0] + radius.sqrt());
                 let lead = |lines: &[Line; QUADS], lane: usize| f32::from(lines[0].0[lane] as i8);
-                let slab = all.partition_point(|lines| lead(lines, LANES - 1) < first)..all.partition_point(|lines| lead(lines, 0) <= last);
-                dispatch!(Level::new(), simd => within(simd, &all, slab, middle, *radius, &mut near));
+                let slab = all.partition_point(|lines| lead(lines, LANES - 1) < first)
+                    ..all.partition_point(|lines| lead(lines, 0) <= last);
+                dispatch!(level(), simd => within(simd, &all, slab, middle, *radius, &mut near));
             }
             *radius = f32::from_bits((*near.select_nth_unstable(grid.listed - 1).1 >> 32) as u32);
             entries.clear();
@@ -159,13 +160,20 @@ impl<const QUADS: usize> Codebook<QUADS> {
     /// Starts to bring these cells' lists into the cache.
     #[inline(always)]
     pub fn fetch<'a>(&self, cells: impl Iterator<Item = &'a i32>) {
-        std::hint::black_box(cells.fold(0, |sum, &cell| sum ^ self.list(cell)[0][0].0[0]));
+        cells.for_each(|&cell| prefetch(self.list(cell).as_ptr().cast()));
     }
 }
 
 /// Lists the entries within a squared `radius`, each below the bits of its distance, which order as it does.
 #[inline(always)]
-fn within<S: Simd, const QUADS: usize>(simd: S, all: &[[Line; QUADS]], among: Range<usize>, aims: [f32; 8], radius: f32, near: &mut Vec<u64>) {
+fn within<S: Simd, const QUADS: usize>(
+    simd: S,
+    all: &[[Line; QUADS]],
+    among: Range<usize>,
+    aims: [f32; 8],
+    radius: f32,
+    near: &mut Vec<u64>,
+) {
     near.clear();
     for index in among {
         let found = distances(simd, &all[index], Query { roots: &[1.0; 8], aims: &aims });

@@ -3,8 +3,8 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16, u8x16, u8x64};
 
-/// Adding this leaves the nearest integer in the low bits of the sum.
-const ROUNDER: f32 = 12_582_912.0;
+use crate::simd::ROUNDER;
+
 const DEGREE: usize = 5;
 
 #[derive(Clone, Copy)]

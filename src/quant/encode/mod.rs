@@ -14,7 +14,7 @@ mod trellis;
 use std::sync::OnceLock;
 
 use anyhow::{Result, bail, ensure};
-use fearless_simd::{Level, dispatch};
+use fearless_simd::dispatch;
 use half::prelude::*;
 
 use super::formula::{Formula, Numbers, Values};
@@ -51,8 +51,15 @@ impl Group {
 }
 
 /// The nearest finite half float; 0 for NaN.
+#[inline]
 pub fn storable(value: f32) -> f32 {
     if value.is_nan() { 0.0 } else { f16::from_f32(value.clamp(f16::MIN.into(), f16::MAX.into())).into() }
+}
+
+/// The largest magnitude, or NaN if there is one.
+#[inline(always)]
+pub fn peak(values: &[f32]) -> f32 {
+    f32::from_bits(values.iter().map(|value| value.abs().to_bits() as i32).fold(0, i32::max) as u32)
 }
 
 pub struct Encoder {
@@ -86,7 +93,7 @@ enum Method {
 macro_rules! with_search {
     ($encoder:expr, $($method:ident)|+, |$simd:ident, $search:ident| $body:expr) => {
         match &$encoder.method {
-            $(Method::$method($search) => dispatch!(Level::new(), $simd => $body),)+
+            $(Method::$method($search) => dispatch!(crate::simd::level(), $simd => $body),)+
             #[allow(unreachable_patterns)]
             _ => panic!("{} cannot round a weight alone", $encoder.kind.name),
         }
@@ -122,8 +129,12 @@ impl Encoder {
             Values::Trellis { seeds, .. } if seeds.each() == 4 => {
                 (Method::Quads(Trellis::new(true, false, &storage.scales, effort)), 4)
             }
-            &Values::Trellis { absolute, .. } => (Method::Octets(Trellis::new(false, absolute, &storage.scales, effort)), 8),
-            Values::Levels(levels) if levels.offset().is_some() => (Method::Even(Search::new(kind, group, &storage, effort)), 1),
+            &Values::Trellis { absolute, .. } => {
+                (Method::Octets(Trellis::new(false, absolute, &storage.scales, effort)), 8)
+            }
+            Values::Levels(levels) if levels.offset().is_some() => {
+                (Method::Even(Search::new(kind, group, &storage, effort)), 1)
+            }
             _ if paired => (Method::Paired(Search::new(kind, group, &storage, effort)), group),
             _ => (Method::Uneven(Search::new(kind, group, &storage, effort)), 1),
         };
@@ -178,7 +189,8 @@ impl Encoder {
 
     fn search(&self, scope: Scope, x: &[f32], importance: &[f32], groups: &mut [Group], codes: &mut [u16]) {
         assert_eq!([importance.len(), codes.len(), groups.len()], [x.len(), x.len(), x.len().div_ceil(self.group)]);
-        with_search!(self, Even | Uneven | Paired | Quads | Octets, |simd, search| search.run(simd, scope, x, importance, groups, codes));
+        with_search!(self, Even | Uneven | Paired | Quads | Octets, |simd, search| search
+            .run(simd, scope, x, importance, groups, codes));
     }
 
     /// Rounds each `x` to the nearest level under its own step and offset, and leaves the decoded value in its place.

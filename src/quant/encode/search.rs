@@ -8,10 +8,11 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, mask32x16};
 
-use super::batch::{Batch, LANES, inverse};
+use super::batch::{Batch, inverse};
 use super::effort::{Effort, spaced};
 use super::levels::{Levels, within};
-use super::{Group, Storage, WeightType, storable};
+use super::{Group, Storage, WeightType, peak, storable};
+use crate::simd::{LANES, load, store, vectors};
 
 /// What a search may change.
 #[derive(Clone, Copy, PartialEq)]
@@ -166,7 +167,7 @@ impl<L: Levels> Search<L> {
         codes: &mut [u16],
     ) {
         if scope == Scope::Blocks && self.block.is_none() {
-            let span = f32::from_bits(x.iter().map(|x| x.abs().to_bits()).max().unwrap_or(0)).min(f32::MAX);
+            let span = peak(x).min(f32::MAX);
             groups.fill(Group { d: self.d_for(span, self.tops[0]), ..Group::default() });
         }
         let (mut batch, size) = (Batch::new(simd, self.width), LANES * self.width);
@@ -297,18 +298,14 @@ impl<L: Levels> Search<L> {
 
     #[inline(always)]
     pub fn round<S: Simd>(&self, simd: S, x: &mut [f32], steps: &[f32], offsets: &[f32], codes: &mut [u16]) {
-        #[inline(always)]
-        fn padded<S: Simd>(simd: S, values: &[f32]) -> f32x16<S> {
-            let whole = values.first_chunk::<LANES>().copied();
-            whole.unwrap_or_else(|| std::array::from_fn(|lane| *values.get(lane).unwrap_or(&0.0))).simd_into(simd)
-        }
-        for (index, (x, codes)) in x.chunks_mut(LANES).zip(codes.chunks_mut(LANES)).enumerate() {
-            let (step, offset) = (padded(simd, &steps[index * LANES..]), padded(simd, &offsets[index * LANES..]));
-            let rounded = self.levels.nearest::<S, true>(simd, (padded(simd, x) - offset) * inverse(step));
-            let (values, found) = (rounded.level.mul_add(step, offset).to_array(), rounded.code.to_array());
-            match (x.first_chunk_mut(), codes.first_chunk_mut()) {
-                (Some(x), Some(codes)) => (*x, *codes) = (values, found.map(|code| code as u16)),
-                _ => (0..x.len()).for_each(|lane| (x[lane], codes[lane]) = (values[lane], found[lane] as u16)),
+        for at in vectors(x.len()) {
+            let (step, offset) = (load(simd, steps, at), load(simd, offsets, at));
+            let rounded = self.levels.nearest::<S, true>(simd, (load(simd, x, at) - offset) * inverse(step));
+            store(rounded.level.mul_add(step, offset), x, at);
+            let found = rounded.code.to_array().map(|code| code as u16);
+            match &mut codes[at..] {
+                rest if rest.len() < LANES => rest.copy_from_slice(&found[..rest.len()]),
+                rest => rest[..LANES].copy_from_slice(&found),
             }
         }
     }

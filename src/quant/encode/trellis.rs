@@ -4,14 +4,16 @@
 //! or 8 weights. Another scale, sign or half of the seeds moves a group's weights among other entries, which is a new
 //! draw of its error. So the search tries many, and gains about 2 dB from keeping the luckiest.
 
-use fearless_simd::prelude::*;
 use fearless_simd::f32x16;
+use fearless_simd::prelude::*;
 
 use super::Group;
-use super::batch::{LANES, LEAST_IMPORTANCE};
+use super::batch::LEAST_IMPORTANCE;
 use super::codebook::{Codebook, Query, SPREAD, generated};
 use super::effort::{Effort, spaced};
+use super::peak;
 use super::search::Scope;
+use crate::simd::LANES;
 
 const GROUP: usize = 32;
 /// Few entries hold a value beyond this many times [`SPREAD`], so a group with one that is larger needs a larger step.
@@ -49,16 +51,12 @@ impl Target {
 /// One for each unit of a group.
 type Cells = [i32; GROUP / 4];
 
-#[inline(always)]
-fn peak(values: &[f32]) -> f32 {
-    f32::from_bits(values.iter().map(|value| value.abs().to_bits()).max().unwrap_or(0))
-}
-
 /// The step at which the entries are as wide as these weights.
 #[inline(always)]
 fn matching_step(x: &[f32]) -> f32 {
-    let peak = peak(x).clamp(f32::MIN_POSITIVE, f32::MAX);
+    let peak = peak(x).min(f32::MAX);
     let mean = x.iter().map(|x| (x / peak) * (x / peak)).sum::<f32>() / x.len() as f32;
+    // For zeros the mean is NaN, which `max` passes over.
     peak * mean.sqrt().max(PEAK.recip()) / SPREAD
 }
 
@@ -72,7 +70,15 @@ impl<const QUADS: usize> Trellis<QUADS> {
     }
 
     #[inline(always)]
-    pub fn run<S: Simd>(&self, simd: S, scope: Scope, x: &[f32], importance: &[f32], groups: &mut [Group], codes: &mut [u16]) {
+    pub fn run<S: Simd>(
+        &self,
+        simd: S,
+        scope: Scope,
+        x: &[f32],
+        importance: &[f32],
+        groups: &mut [Group],
+        codes: &mut [u16],
+    ) {
         if scope == Scope::Blocks {
             let widest = x.chunks(GROUP).map(matching_step).fold(0.0, f32::max);
             groups.fill(Group { d: widest / (self.top * peak(&self.scales)), ..Group::default() });
