@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 
 use super::flag::{Group, input, switch, value};
 use super::gates::{Exceeded, GATES, Gates};
+use super::pages::PAGES;
 use super::{Given, Session, Status, Subcommand, Usage, settings, table, work};
-use crate::commands::{Base, Comparison, Head, Model, ModelSettings, Passage, RunSettings};
+use crate::commands::{Base, Comparison, Head, Model, ModelSettings, Passage, RunSettings, diff_weights};
 use crate::metrics::divergence::{Divergence, rank};
 use crate::report::perplexity::chunks_json;
 use crate::report::{OutputFile, comparison, divergence, printable};
@@ -16,7 +17,16 @@ use crate::report::{OutputFile, comparison, divergence, printable};
 pub static COMMAND: Subcommand = Subcommand {
     name: "compare",
     about: "Ranks quants by their KL divergence from a base, with no file of logits",
-    groups: &[&FLAGS, &table::TEXT, &GATES, &table::DEVICES, &table::MODEL, &work::FLAGS, &table::WITHOUT_EFFECT],
+    groups: &[
+        &FLAGS,
+        &table::TEXT,
+        &GATES,
+        &table::DEVICES,
+        &table::MODEL,
+        &PAGES,
+        &work::FLAGS,
+        &table::WITHOUT_EFFECT,
+    ],
     run,
 };
 
@@ -54,7 +64,18 @@ fn run(given: &Given, session: &Session) -> Result<()> {
         None => setup.open_base(&base_path, &options)?,
     };
     let outcome = measure_all(session, &comparison, &quants, &gates);
+    let is_whole =
+        outcome.as_ref().err().is_none_or(|error| matches!(Status::of(error), Status::Fault | Status::Threshold));
+    session.json.set("partial", !is_whole);
     comparison::tables(&session.json.document()).into_iter().try_for_each(|table| session.show(table))?;
+    if let Some(base) = model.as_ref().filter(|_| is_whole && session.report("--html").is_some()) {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(run.hardware.threads).build()?;
+        for (index, quant) in quants.iter().enumerate() {
+            let diff = pool.install(|| diff_weights(&base.file, &quant.file, session))?;
+            session.json.update("models", |models| models[index]["tensors"] = json!(diff.tensors));
+            session.console.end_progress();
+        }
+    }
     outcome
 }
 

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
 use super::flag::{Group, input, value};
+use super::pages::PAGES;
 use super::{Given, Session, Subcommand, Usage, settings, table};
 use crate::commands::{self, Model};
 use crate::diagnose::Fault;
@@ -16,7 +17,7 @@ use crate::report;
 pub static COMMAND: Subcommand = Subcommand {
     name: "diff",
     about: "Finds the tensors in which a quant differs most from its base, and with -f those that cost the most",
-    groups: &[&DIFF, &table::TEXT, &table::DEVICES, &table::MODEL],
+    groups: &[&DIFF, &table::TEXT, &table::DEVICES, &table::MODEL, &PAGES],
     run,
 };
 

@@ -48,7 +48,14 @@ impl Session {
     /// Puts a fault in the JSON, and gives the message for any error.
     pub(super) fn explain(&self, error: &anyhow::Error) -> String {
         let Some(fault) = error.downcast_ref::<Fault>() else { return format!("{error:#}") };
-        let command = self.replay.as_ref().and_then(|arguments| replay_command(fault, arguments));
+        // A plain run's default is not that of a run which measures KL divergence.
+        let is_fine = self.json.document()["settings"]["precision"] == "fine";
+        let command = self.replay.clone().and_then(|mut arguments| {
+            if is_fine && !arguments.contains(&"--precision".into()) {
+                arguments.extend(["--precision", "fine"].map(OsString::from));
+            }
+            replay_command(fault, &arguments)
+        });
         self.json.set("fault", fault);
         self.json.set("replay", &command);
         fault.bad_chunks.iter().for_each(|chunks| self.json.set("bad_chunks", chunks));

@@ -6,10 +6,12 @@ use anyhow::Result;
 
 use super::gates::{GATES, Gates};
 use super::logits::{self, Logits};
+use super::pages::PAGES;
 use super::{Given, Session, Subcommand, settings, table, work};
 use crate::commands::{Cancelled, Model, RunSettings, Runner, Scoring, TextSettings};
 use crate::engine::Machine;
 use crate::metrics::perplexity::{Chunk, Chunking, Perplexity};
+use crate::report::comparison;
 use crate::report::perplexity::{Layout, chunks_json, final_line, partial_line, running_value, write_per_token};
 
 pub static COMMAND: Subcommand = Subcommand {
@@ -21,6 +23,7 @@ pub static COMMAND: Subcommand = Subcommand {
         &table::DEVICES,
         &table::PERPLEXITY,
         &GATES,
+        &PAGES,
         &table::MODEL,
         &table::TASKS,
         &work::FLAGS,
@@ -135,5 +138,6 @@ fn score(
         let tokenizer = model.tokenizer()?;
         file.write(|out| write_per_token(out, &result, &chunking, &tokens.ids, |id| tokenizer.piece(id)))?;
     }
+    session.keep(comparison::alone(&json.document()));
     console.line(&final_line(&result.estimate()))
 }

@@ -160,6 +160,14 @@ impl Session {
             self.console.error(message);
             self.json.set("message", message);
         }
+        if let Err(error) = self.write_pages(status) {
+            self.console.error(&format!("{error:#}"));
+            if status == Status::Ok {
+                status = Status::Error;
+                self.json.set("status", status);
+                self.json.set("message", format!("{error:#}"));
+            }
+        }
         if let Some(Err(error)) = self.report("--json").map(|file| self.json.write(file)) {
             self.console.error(&format!("{error:#}"));
             status = if status == Status::Ok { Status::Error } else { status };

@@ -21,7 +21,7 @@ const MODES: [(&str, Mode, usize); 3] = [
 const IDLE: &[&str] = &["--ctx-size", "--chunks", "--ppl-stride", "--ppl-output-type", "--kl-divergence"];
 
 /// Flags that ask for something that a task run cannot deliver.
-const FOR_TEXTS: &[&str] = &["--per-token", "--first-chunk", "--kl-divergence-base"];
+const FOR_TEXTS: &[&str] = &["--per-token", "--first-chunk", "--kl-divergence-base", "--markdown", "--html"];
 
 /// None if no task mode is asked for.
 pub(super) fn settings(given: &Given) -> Result<Option<TaskSettings>> {

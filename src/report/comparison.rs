@@ -50,7 +50,7 @@ pub(super) fn file_name(path: &Value) -> &str {
 /// The models of `compare` from best to worst, then those without a result; or the one model of another run.
 pub(super) fn entries(document: &Value) -> Vec<Entry<'_>> {
     let (models, ranking) = (items(&document["models"]), items(&document["ranking"]));
-    if let Some(file) = document.get("model") {
+    if let Some(file) = document.get("model").or(document.get("quant")) {
         return vec![Entry { name: file_name(&file["path"]).into(), fields: document, file, rank: &Value::Null }];
     }
     let entry = |(index, fields): (usize, &'_ Value)| {
@@ -68,7 +68,7 @@ pub(super) fn entries(document: &Value) -> Vec<Entry<'_>> {
 }
 
 /// A number, or nothing if the document has none.
-pub(super) fn fixed(value: &Value, decimals: usize) -> String {
+fn fixed(value: &Value, decimals: usize) -> String {
     value.as_f64().map_or(String::new(), |value| format!("{value:.decimals$}"))
 }
 
@@ -76,7 +76,7 @@ fn percent(value: &Value) -> String {
     value.as_f64().map_or(String::new(), |value| format!("{:.2}%", 100.0 * value))
 }
 
-pub(super) fn size(file: &Value) -> String {
+fn size(file: &Value) -> String {
     file["bytes"].as_u64().map_or(String::new(), |count| bytes(count as usize))
 }
 
@@ -117,7 +117,11 @@ pub fn tables(document: &Value) -> Vec<Table> {
 fn worst_tokens(entries: &[&Entry]) -> Table {
     let mut rows = vec![];
     for (entry, token) in entries.iter().flat_map(|entry| {
-        items(&entry.fields["worst_tokens"]).iter().take(WORST_TOKENS).map(move |token| (entry, token))
+        items(&entry.fields["worst_tokens"])
+            .iter()
+            .filter(|token| token["kld"] != 0.0)
+            .take(WORST_TOKENS)
+            .map(move |token| (entry, token))
     }) {
         let context = text(&token["context"]);
         let start = context.char_indices().rev().nth(CONTEXT_CHARACTERS - 1).map_or(0, |(at, _)| at);
@@ -176,17 +180,33 @@ fn ranking(document: &Value, entries: &[Entry]) -> Table {
         false if ranking.len() > 1 => "± is a 95% interval over chunks. All neighbours can be told apart.",
         false => "± is a 95% interval over chunks.",
     };
-    let notes = [format!("{} {order}", method(document)), arithmetic(&document["settings"])];
-    let changed = (base["same_settings"] == false).then(|| "The base was saved with other model settings.".into());
-    Table::new("Against the base, best first", &header, 1, rows).main().with_notes(notes.into_iter().chain(changed))
+    let (settings, saved_with) = (&document["settings"], base["arithmetic"].as_str());
+    let is_mixed = |saved_with: &&str| settings["arithmetic"] != *saved_with;
+    let notes = [
+        Some(format!("{} {order}", method(document))),
+        settings["arithmetic"].is_string().then(|| arithmetic(settings)),
+        saved_with.filter(is_mixed).map(|name| format!("The base was computed with {name}, whose noise counts too.")),
+        (base["same_settings"] == false).then(|| "The base was saved with other model settings.".into()),
+    ];
+    Table::new("Against the base, best first", &header, 1, rows).main().with_notes(notes.into_iter().flatten())
+}
+
+/// The table of a run without a base.
+pub fn alone(document: &Value) -> Table {
+    let (file, settings) = (&document["model"], &document["settings"]);
+    let ppl = format!("{} ± {}", fixed(&document["ppl"], 4), fixed(&document["error"], 5));
+    let row = vec![file_name(&file["path"]).into(), size(file), fixed(&file["bits_per_weight"], 2), ppl];
+    let note = format!("{} ± is one standard error. Arithmetic: {}.", method(document), text(&settings["arithmetic"]));
+    Table::new("Perplexity", &["model", "size", "bits", "PPL"], 1, vec![row]).main().with_notes([note])
 }
 
 /// What was scored.
-pub(super) fn method(document: &Value) -> String {
+fn method(document: &Value) -> String {
     let (settings, hash) = (&document["settings"], document["text_hash"].as_str());
     let text = hash.map_or(String::new(), |hash| format!(" of the text {hash:.16}"));
     let plural = if settings["chunks"] == 1 { "" } else { "s" };
-    format!("{} chunk{plural} of {} tokens{text}.", settings["chunks"], settings["ctx"])
+    let stride = settings["stride"].as_u64().map_or(String::new(), |stride| format!(", with a stride of {stride}"));
+    format!("{} chunk{plural} of {} tokens{text}{stride}.", settings["chunks"], settings["ctx"])
 }
 
 /// The arithmetic, and what it adds to a KLD.
@@ -194,7 +214,7 @@ pub fn arithmetic(settings: &Value) -> String {
     let floor = match settings["noise_floor"].as_f64() {
         Some(0.0) => "It is the reference.".into(),
         Some(floor) => format!("Its noise floor, measured on SmolLM2-135M, is a mean KLD of {floor:.1e}."),
-        None => "Its noise floor has not been measured.".into(),
+        None => "Its noise floor has not been measured on a GPU.".into(),
     };
     format!("Arithmetic: {} (--precision {}). {floor}", text(&settings["arithmetic"]), text(&settings["precision"]))
 }

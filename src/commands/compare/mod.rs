@@ -135,14 +135,16 @@ impl RunSettings {
 }
 
 impl Runner<'_> {
-    /// The mean KLD that a plan's arithmetic alone adds on SmolLM2-135M, if that has been measured. docs/compare.md has
+    /// The mean KLD that a plan's arithmetic alone adds on SmolLM2-135M, if that has been measured. `benches/noise.rs` is
     /// the method.
     pub fn noise_floor(&self, plan: &Plan) -> Option<f64> {
         let on_gpu = plan.devices().any(|device| self.machine.capacities()[device].gpu);
-        match (self.settings.hardware.precision, on_gpu) {
-            (Precision::F32, _) => Some(0.0),
-            _ => None,
-        }
+        (!on_gpu).then_some(match self.settings.hardware.precision {
+            Precision::Auto | Precision::Fine => 2.0e-6,
+            Precision::F16 => 2.8e-6,
+            Precision::Bf16 => 1.7e-4,
+            Precision::F32 => 0.0,
+        })
     }
 }
 
