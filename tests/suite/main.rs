@@ -2,7 +2,9 @@
 
 mod accuracy;
 mod bad_input;
+mod base_files;
 pub mod binary;
+mod compare;
 mod deepseek_r1;
 mod devices;
 mod diff;
@@ -19,6 +21,7 @@ mod measurement;
 mod mutations;
 mod nan;
 mod output;
+mod pages;
 mod placement;
 mod quantize;
 mod ranks;
