@@ -1,0 +1,43 @@
+// What a kernel sees of the emulator: its indices, barriers, warp-wide instructions and shared memory.
+// Every kernel includes this, so it includes nothing: the standard headers would triple the time that g++ takes.
+#pragma once
+
+struct dim3 { unsigned x, y, z; };
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulator {
+
+// `line` is the caller's: threads that wait on different lines have diverged.
+void meet_block(int line);
+void meet_warp(int line);
+
+// Returns what `source` has sent.
+unsigned long long shuffle(unsigned long long sent, unsigned source, int line);
+unsigned ballot(bool vote, int line);
+
+enum class Operand { bf16, f16, tf32 };
+void mma(Operand operand, float* sums, const unsigned (&registers)[6], int line);
+void ldmatrix(unsigned (&registers)[4], const void* row, bool transposed, int line);
+
+extern char shared_memory[];
+void start_copy(void* to, const void* from, int line);
+void commit_copies();
+void finish_copies(unsigned groups_left_pending, int line);
+
+unsigned short round_to_bf16(float value);
+unsigned short round_to_f16(float value);
+float widen_f16(unsigned short bits);
+
+struct Parameter {
+    unsigned size;
+    bool is_pointer;
+};
+
+// What a compiled kernel exports.
+struct Entry {
+    void (*call)(void** arguments);
+    const Parameter* parameters;
+    unsigned parameter_count, threads;
+};
+
+}  // namespace emulator

@@ -1,0 +1,15 @@
+// A block's shared memory, and the asynchronous copies into it. Bytes that a kernel may not rely on hold 0xff, which is
+// NaN as BF16, F16 and F32.
+#pragma once
+
+namespace emulator {
+
+void reset_shared_memory(unsigned bytes);
+void poison_shared_memory();
+bool wrote_past_shared_memory();
+bool has_copies_in_flight();
+
+// A chunk is 16 bytes, the unit of both cp.async and ldmatrix.
+void require_shared_chunk(const void* address, int line);
+
+}  // namespace emulator
