@@ -1,4 +1,5 @@
-//! What NVRTC makes of a model's kernels: `cargo bench --bench kernels -- 90 MODEL.gguf`. It needs no GPU.
+//! What can be told of a model's speed without a GPU: what NVRTC makes of its kernels, and the launches and bytes of a
+//! run, by count. `cargo bench --bench kernels -- 90 MODEL.gguf`
 //!
 //! The kernel cache must be empty for the times to mean anything.
 
@@ -7,8 +8,10 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use gperplexity::backend::Precision;
-use gperplexity::backend::cuda::{Compiler, Need, Target};
+use gperplexity::backend::cuda::{self, Compiler, Need, Target};
 use gperplexity::commands::Model;
+use gperplexity::placement::row_operations;
+use gperplexity::program::{Op, Program, RowSet, VOCABULARY_STEP};
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
@@ -41,5 +44,40 @@ fn main() -> Result<()> {
         }
     }
     println!("{} kernels in {:.1} s on one thread", seen.len(), start.elapsed().as_secs_f64());
+    count(program, target)
+}
+
+/// For 561 chunks of 512 in one wave, with whole matrices and the best batches. Weights are left out of the bytes.
+fn count(program: &Program, target: Target) -> Result<()> {
+    let sizes = cuda::sizes(target.precision);
+    let (mut launches, mut bytes, mut operations) = (0, 0, 0.0);
+    for step in &program.steps {
+        let (op, kernels) = (&step.op, target.kernels(program, &step.op)?.len());
+        let Some(output) = op.writes().first().map(|&value| program.shape(value)) else { continue };
+        let rows: usize = 561 * if output.rows == RowSet::All { 511 } else { 255 };
+        let (batches, values) = (rows.div_ceil(sizes.best_rows(op)), op.reads().into_iter().chain(op.writes()));
+        // What passes through scratch is written and read; sums that go straight to the output are read for the watch.
+        let (own_launches, passing) = match op {
+            Op::Score(op) => {
+                let steps = op.matrix.outputs().div_ceil(VOCABULARY_STEP);
+                let block = sizes.scratch_bytes(program, &step.op, rows, VOCABULARY_STEP) / (4 * VOCABULARY_STEP);
+                (2 * steps * rows.div_ceil(block), 2 * 4 * op.matrix.outputs())
+            }
+            Op::Product(product) => {
+                let scratch = sizes.scratch_bytes(program, op, 1 << 16, 1) >> 16;
+                let in_place = product.routing.is_none() && (scratch == 0 || product.gate.is_some());
+                let extra = if product.routing.is_some() { 1 } else { op.matrices().len() };
+                (batches * (kernels + extra), 2 * scratch + usize::from(in_place) * sizes.row_bytes(output))
+            }
+            _ => (batches * kernels, 0),
+        };
+        launches += own_launches + op.matrices().len();
+        bytes += rows * (values.map(|value| sizes.row_bytes(program.shape(value))).sum::<usize>() + passing);
+        operations += rows as f64 * row_operations(step);
+    }
+    let (terabytes, tera_operations) = (bytes as f64 / 1e12, operations / 1e12);
+    println!(
+        "561 chunks: {launches} launches, {terabytes:.2} TB of activations, {tera_operations:.0} TFLOP of products"
+    );
     Ok(())
 }
