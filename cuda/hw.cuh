@@ -1,4 +1,4 @@
-// All inline PTX, for sm_80 and later. NVRTC gets no include path, so 16-bit floats are bare bits.
+// The inline PTX for sm_80 and later. NVRTC gets no include path, so 16-bit floats are bare bits.
 // The emulator replaces this file with tests/emulator/hw.cuh: whatever is added here must be added there.
 #pragma once
 

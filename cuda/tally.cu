@@ -2,20 +2,19 @@
 //
 // Settings: STEP, the most tokens of a step; BIASED; CAPPED. A warp holds a row's step in registers. The rows of `sums`
 // are `pitch` apart, a multiple of 4. The step that starts at token 0 starts the tally.
+#include "tally.cuh"
 
 constexpr int ITEMS = STEP / 128, WARPS = THREADS / 32;
 
-struct Tally { float max, sum, target, top; };
-
-KERNEL __launch_bounds__(THREADS) run_tally(Tally* __restrict__ tallies, const float* __restrict__ sums,
-                                            const float* __restrict__ bias, const u32* __restrict__ targets, u32 rows,
-                                            u32 first_token, u32 tokens, u32 pitch, float cap, Watch watch) {
+KERNEL __launch_bounds__(THREADS, 2) run_tally(Tally* __restrict__ tallies, const float* __restrict__ sums,
+                                               const float* __restrict__ bias, const u32* __restrict__ targets, u32 rows,
+                                               u32 first_token, u32 tokens, u32 pitch, float cap, Watch watch) {
     const u32 own = lane_index() * 4;
     Watcher<SUMS> watcher(watch);
     for (u32 row = blockIdx.x * WARPS + threadIdx.x / 32; row < rows; row += gridDim.x * WARPS) {
         const float* from = sums + (u64)row * pitch;
         const auto biased = [&](float sum, u32 column) { return BIASED ? sum + bias[first_token + column] : sum; };
-        const auto capped = [&](float logit) { return CAPPED ? cap * tanhf(logit / cap) : logit; };
+        const auto capped = [&](float logit) { return CAPPED ? soft_cap(logit, cap) : logit; };
         float logits[ITEMS][4], top = minus_infinity();
         UNROLL for (int item = 0; item < ITEMS; item++)
             if (item * 128 + own < tokens) load(logits[item], from + item * 128 + own);

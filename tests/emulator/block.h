@@ -24,6 +24,21 @@ void start_copy(void* to, const void* from, int line);
 void commit_copies();
 void finish_copies(unsigned groups_left_pending, int line);
 
+struct TensorMap {
+    const unsigned short* values;
+    unsigned long long columns, rows, pitch, box_rows, unused[11];
+};
+
+// Barriers and the targets of boxes are offsets into shared memory.
+void init_barrier(unsigned barrier, unsigned count, int line);
+void arrive(unsigned barrier, unsigned announced_bytes, int line);
+void arrive_after_copies(unsigned barrier, int line);
+void wait_for_phase(unsigned barrier, unsigned parity, int line);
+void copy_box(unsigned to, const TensorMap& map, int column, int row, unsigned barrier, int line);
+void start_product(float* sums, unsigned long long left, unsigned long long right, bool accumulate, int line);
+// With `commit`, it closes a group and leaves that one running.
+void wait_for_products(bool commit, int line);
+
 unsigned short round_to_bf16(float value);
 unsigned short round_to_f16(float value);
 float widen_f16(unsigned short bits);

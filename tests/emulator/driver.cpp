@@ -268,6 +268,19 @@ int cuMemsetD8Async(uintptr_t to, unsigned char byte, size_t bytes, void* stream
     }));
 }
 
+// Only what kernels use: a matrix of BF16 (9), not interleaved, with the 128-byte swizzle (3) and zeros outside.
+int cuTensorMapEncodeTiled(TensorMap* map, int type, unsigned rank, uintptr_t address, const uint64_t* sizes, const uint64_t* strides,
+                           const unsigned* box, const unsigned* steps, int interleave, int swizzle, int, int fill) {
+    DRIVER({
+        require(current_gpu().architecture == 90, "the GPU has no tensor maps");
+        require(type == 9 && rank == 2 && !interleave && swizzle == 3 && !fill && steps[0] == 1 && steps[1] == 1, "the map is not emulated");
+        require((uintptr_t)map % 64 == 0 && address % 16 == 0 && strides[0] % 16 == 0, "a map or its matrix is misaligned");
+        require(box[0] == 64 && box[1] <= 256 && strides[0] >= 2 * sizes[0], "the box or the stride is wrong");
+        require_device_memory(*current, address, sizes[1] * strides[0]);
+        *map = {(const unsigned short*)address, sizes[0], sizes[1], strides[0] / 2, box[1], {}};
+    });
+}
+
 // An image is the architecture, a space, and the path of a shared object.
 int cuModuleLoadData(Function** module, char* image) {
     DRIVER({

@@ -1,4 +1,4 @@
-// libnvrtc: compiles a kernel with g++, against the twin of hw.cuh, into a shared object beside this library.
+// libnvrtc: compiles a kernel with g++, against the twins of hw.cuh and hopper.cuh, into a shared object beside this library.
 // SOURCES and BUILD, the folders of the emulator's sources and of its library, come from the command line.
 #include <unistd.h>
 
@@ -52,7 +52,7 @@ int nvrtcGetSupportedArchs(int* list) { return memcpy(list, ARCHITECTURES, sizeo
 int nvrtcCreateProgram(Program** created, const char* source, const char* name, int count, const char** texts, const char** names) {
     Program& program = *(*created = new Program{name, {}, "", ""});
     for (int i = 0; i < count; i++) program.files[names[i]] = texts[i];
-    program.files.erase("hw.cuh");
+    for (const char* twin : {"hw.cuh", "hopper.cuh"}) program.files.erase(twin);
     const std::string kernel = "run_" + program.name;
     program.files["kernel.cpp"] = source + ("\nextern \"C\" const emulator::Entry entry_" + kernel) +
                                   " = emulator::entry_of<" + kernel + ">(" + kernel + ", THREADS);\n";

@@ -22,6 +22,10 @@ struct Launch {
 void launch(const Launch& shape, Order order, const std::function<void()>& kernel);
 
 void meet_warp(void (*once_for_the_warp)(), int line);
+// For an operation of a warp that has to be tried again, once the others have had a turn.
+void stall_warp();
+// Forgets a block's barriers and products. Returns whether none was under way.
+bool reset_hopper();
 [[noreturn]] void fault(const char* what, int line);
 
 // Hands every lane's registers to OPERATION together, and returns this lane's as it left them.

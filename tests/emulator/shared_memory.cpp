@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "scheduler.h"
@@ -55,6 +56,12 @@ void start_copy(void* to, const void* source, int line) {
     CopyQueue& queue = queues[threadIdx.x];
     queue.in_flight.push_back({(char*)to, source, queue.open_group});
     poison(queue.in_flight.back().destination, 16);
+}
+
+std::function<void()> take_copies() {
+    return [copies = std::exchange(queues[threadIdx.x].in_flight, {})] {
+        for (const Copy& copy : copies) memcpy(copy.destination, copy.source, 16);
+    };
 }
 
 void commit_copies() { queues[threadIdx.x].open_group++; }

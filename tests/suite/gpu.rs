@@ -4,7 +4,7 @@
 use gperplexity::backend::cpu::Cpu;
 use gperplexity::backend::cuda::{self, Cuda, Specimen, catalogue, random_tensor};
 use gperplexity::backend::{Device, Precision, Stepped, Stepper, Values};
-use gperplexity::program::{Batch, Matrix, Op, Part, Program, RowRuns, Value};
+use gperplexity::program::{Batch, Matrix, Op, Part, Program, RowRuns, Score, Value};
 use gperplexity::quant::WeightType;
 
 use crate::binary::Folder;
@@ -140,6 +140,17 @@ fn sums_overflow_at_f16_precision_only() {
             assert_eq!(bad_rows, Vec::from_iter(overflows.then_some((7, gperplexity::backend::Site::Sums))));
         }
     }
+}
+
+#[test]
+fn equal_heads_have_a_gap_of_exactly_zero() {
+    let Some(gpu) = open(Precision::Bf16).map(device) else { return };
+    let is_contrast = |specimen: &Specimen| matches!(specimen.program.steps[0].op, Op::Contrast(_));
+    let Specimen { mut program, batch, inputs, .. } = specimens(&gpu, operations(USUAL)).find(is_contrast).unwrap();
+    let Op::Contrast(op) = &mut program.steps[0].op else { unreachable!() };
+    op.tested = Score { output: op.tested.output, ..op.base.clone() };
+    let (values, outputs) = (program.steps[0].op.writes(), step(&gpu, &program, &batch, &inputs, 0).outputs);
+    assert!(outputs[&values[0]] == outputs[&values[1]] && outputs[&values[2]].chunks(2).all(|gap| gap[1] == 0.0));
 }
 
 const MODELS: [&str; 3] = ["tiny-deepseek2-lite-Q8_0.gguf", "tiny-qwen35moe-Q4_K_M.gguf", "tiny-lfm2moe-Q4_K_M.gguf"];

@@ -24,6 +24,11 @@ fn compile_for(architecture: u32, share: usize, precision: Precision, sizes: (us
             let compiled = compiler.compile(&kernel).unwrap();
             let (log, spilled) = (&compiled.log, compiled.figure("bytes spill stores").unwrap());
             assert!(compiled.cubin.starts_with(b"\x7fELF") && !log.contains("warning"), "{log}");
+            // A note C75xx says that `wgmma`s wait for each other, and its warps hang if they get too few registers to share.
+            assert!(
+                kernel.name != "experts_hopper" || !log.contains("C75") && compiled.figure("registers") == Some(168),
+                "{log}"
+            );
             assert!(spilled <= 128 || precision != Precision::Auto, "{}{log}", kernel.settings());
         }
     };

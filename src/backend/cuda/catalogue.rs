@@ -77,10 +77,14 @@ impl Catalogue {
         self.push("embedding", Op::Embed(Embed { table, columns: 0..width, scale: 1.5, output }));
         let selected = self.scored(width, Wide);
         self.push("selection", Op::Select { input: output, output: selected });
-        for (bias, cap) in [(None, None), (Some(self.vector(tokens)?), Some(2.0))] {
+        let (matrix, bias) = (self.matrix(tokens, 1)?, self.vector(tokens)?);
+        let [tested, base] = [(None, None), (Some(bias), Some(2.0))].map(|(bias, cap)| {
             let (input, output) = (self.scored(width, Narrow), self.scored(Tally::WIDTH, Wide));
-            self.push("head", Op::Score(Score { input, matrix: self.matrix(tokens, 1)?, bias, cap, output }));
-        }
+            Score { input, matrix: matrix.clone(), bias, cap, output }
+        });
+        let output = self.scored(Gap::WIDTH, Wide);
+        self.push("head", Op::Score(tested.clone()));
+        self.push("two heads", Op::Contrast(Box::new(Contrast { tested, base, output })));
         Ok(())
     }
 

@@ -112,7 +112,7 @@ fn arrays(op: &Op, values: &[f32], width: usize) -> Vec<(Vec<Vec<f32>>, usize)> 
         Op::Route(op) => {
             vec![(each_row(&|row| scattered(&row[..op.chosen])), 2), (each_row(&|row| row[op.chosen..].to_vec()), 2)]
         }
-        Op::Score(_) => {
+        Op::Score(_) | Op::Contrast(_) if width == Tally::WIDTH => {
             let logits = |row: &[f32]| {
                 let Tally { max, sum, target, .. } = bytemuck::cast_slice(row)[0];
                 vec![max, target, sum.ln()]

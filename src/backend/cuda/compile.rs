@@ -113,6 +113,13 @@ impl Compiled {
     }
 }
 
+/// The library must be present.
+pub fn version() -> Result<(i32, i32)> {
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: the pointers are to locals.
+    unsafe { call!(rtc::nvrtcVersion(&mut major, &mut minor) in NVRTC) }.map(|()| (major, minor))
+}
+
 /// NVRTC, for one architecture.
 #[derive(Debug)]
 pub struct Compiler {
@@ -124,10 +131,8 @@ impl Compiler {
     /// `architecture` is 86 for sm_86, and `newest` the latest major version of CUDA that the driver runs.
     pub fn new(architecture: u32, newest: u32) -> Result<Self> {
         let path = NVRTC.require(newest)?;
-        let (mut major, mut minor, mut count) = (0, 0, 0);
-        // SAFETY: the library is present, and the pointers are to locals.
-        unsafe { call!(rtc::nvrtcVersion(&mut major, &mut minor) in NVRTC) }?;
-        // SAFETY: as above, and the list has the length that NVRTC has named.
+        let ((major, minor), mut count) = (version()?, 0);
+        // SAFETY: the pointers are to locals, and the list has the length that NVRTC has named.
         let known = unsafe {
             call!(rtc::nvrtcGetNumSupportedArchs(&mut count) in NVRTC)?;
             let mut known = vec![0; count as usize];
@@ -146,7 +151,8 @@ impl Compiler {
     pub fn compile(&self, kernel: &Kernel) -> Result<Compiled> {
         let source = kernel.source();
         let options = [
-            format!("--gpu-architecture=sm_{}", self.architecture),
+            // The suffix admits the instructions that only Hopper has.
+            format!("--gpu-architecture=sm_{}{}", self.architecture, if self.architecture == 90 { "a" } else { "" }),
             format!("--fmad={}", !kernel.unfused),
             "--std=c++17".into(),
             "-default-device".into(),

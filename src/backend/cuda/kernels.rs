@@ -13,6 +13,8 @@ use crate::program::*;
 /// The most shared memory that a block gets on sm_86, sm_89 and sm_120.
 const LEAST_SHARED_BYTES: usize = 99 << 10;
 
+pub const HOPPER_EXPERTS: &str = "experts_hopper";
+
 /// What the choice of kernels depends on.
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
@@ -62,7 +64,10 @@ impl Target {
             Op::DeltaNet(op) => chooser.delta_net(op)?,
             Op::Route(op) => chooser.route(op),
             Op::Score(op) => chooser.tally(op)?,
-            Op::Contrast(_) => bail!("KL divergence has no GPU kernel; use -dev none"),
+            Op::Contrast(op) => {
+                // Unfused, so that equal logits have a difference of exactly 0.
+                return Ok(vec![chooser.tally(&op.tested)?, chooser.tally(&op.base)?, Kernel::new("gap").unfused()]);
+            }
             Op::Emit(_) | Op::Feed(_) => return Ok(vec![]),
         }])
     }
@@ -156,15 +161,21 @@ impl Chooser<'_> {
         self.require_operand(op.input, &op.matrix)?;
         let (narrow, vec) = (self.layout.narrow(), vector(&[op.matrix.outputs()]));
         let (row_bytes, stage_bytes) = (op.matrix.inputs() * narrow.bytes(), (EXPERT_TILE_ROWS + 256) * 128);
-        let stages = (self.target.shared_bytes() / stage_bytes).clamp(2, 4);
-        let products = activation(self.tiled("experts"), op.gate.as_ref().map(|gate| gate.activation))
-            .block(256, stages * stage_bytes)
-            .element("Output", if op.accumulate { narrow } else { self.element(op.output) })
-            .number("STAGES", stages)
-            .number("VEC", vec)
-            .flag("WHOLE", row_bytes.is_multiple_of(16))
-            .flag("RAGGED", !row_bytes.is_multiple_of(128))
-            .flag("FINAL", !op.accumulate);
+        let output = if op.accumulate { narrow } else { self.element(op.output) };
+        let whole_panels = (op.matrix.inputs() | op.matrix.outputs()).is_multiple_of(64);
+        let products = if self.target.architecture == 90 && [narrow, output] == [Element::Bf16; 2] && whole_panels {
+            // Four stages, a panel of results for each of eight warps, barriers, and room to align them.
+            self.tiled(HOPPER_EXPERTS).block(384, 4 * stage_bytes + self.tile_bytes(8 * 16, 64) + 64 + 1024)
+        } else {
+            let stages = (self.target.shared_bytes() / stage_bytes).clamp(2, 4);
+            (self.tiled("experts").block(256, stages * stage_bytes))
+                .element("Output", output)
+                .number("STAGES", stages)
+                .number("VEC", vec)
+                .flag("WHOLE", row_bytes.is_multiple_of(16))
+                .flag("RAGGED", !row_bytes.is_multiple_of(128))
+        };
+        let products = activation(products, op.gate.as_ref().map(|gate| gate.activation)).flag("FINAL", !op.accumulate);
         let combine =
             Kernel::new("combine").element("Product", narrow).number("CHOSEN", routing.chosen).number("VEC", vec);
         let kernels = [Kernel::new("sort"), Kernel::new("schedule").block(32, 0), products];

@@ -38,6 +38,41 @@ impl Argument for f32 {
     }
 }
 
+/// Describes a matrix of BF16 to Hopper's copy engine, which takes boxes of 128 x 64 from it and lays them out as a tile.
+pub struct TensorMap(cu::CUtensorMap);
+
+impl TensorMap {
+    pub fn new(queue: &Stream, address: u64, rows: usize, columns: usize) -> Result<Self> {
+        let (mut map, sizes) = (cu::CUtensorMap { opaque: [0; 16] }, [columns as u64, rows as u64]);
+        queue.context.bind()?;
+        // SAFETY: the arrays have the lengths that two dimensions ask for, and the matrix is not read.
+        unsafe {
+            call!(cu::cuTensorMapEncodeTiled(
+                &mut map,
+                cu::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                2,
+                address as *mut c_void,
+                sizes.as_ptr(),
+                [2 * sizes[0]].as_ptr(),
+                [64, 128].as_ptr(),
+                [1, 1].as_ptr(),
+                cu::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                cu::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                cu::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                cu::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            ))
+        }?;
+        Ok(Self(map))
+    }
+}
+
+impl Argument for TensorMap {
+    fn push(&self, words: &mut Vec<u64>) -> Result<()> {
+        words.extend(self.0.opaque);
+        Ok(())
+    }
+}
+
 pub struct Function {
     pub kernel: Kernel,
     queue: Arc<Stream>,

@@ -64,7 +64,9 @@ impl Layout {
                 let main = if self.sums_in_place(program, product) { 0 } else { bytes(product.bias) };
                 vec![main, product.gate.as_ref().map_or(0, |gate| bytes(gate.bias))]
             }
-            Op::Score(_) => vec![4 * rows.min(LOGIT_ROWS) * padded(slab.min(VOCABULARY_STEP))],
+            Op::Score(_) | Op::Contrast(_) => {
+                vec![4 * rows.min(LOGIT_ROWS) * padded(slab.min(VOCABULARY_STEP)); op.matrices().len()]
+            }
             _ => vec![],
         }
     }

@@ -9,7 +9,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::blas::{self, Blas};
 use super::driver::{Region, Stream};
-use super::launch::{Argument, Function as Loaded};
+use super::kernels::HOPPER_EXPERTS;
+use super::launch::{Argument, Function as Loaded, TensorMap};
 use super::layout::{EXPERT_TILE_ROWS, LOGIT_ROWS, Layout, padded};
 use super::region;
 use super::tables::{SPAN_ROWS, Tables};
@@ -231,8 +232,9 @@ impl Launcher<'_> {
                 let (logits, bias, kept) = (r.value(op.logits)?, r.constant(op.selection_bias)?, kept.min(op.chosen));
                 self.finish(self.last().looping(32 * rows), &[&logits, &bias, rows, &kept, &threshold, &op.scale])
             }
-            Op::Score(op) => self.score(op),
-            Op::Contrast(_) | Op::Emit(_) | Op::Feed(_) => anyhow::bail!("the operation is not one for a device"),
+            Op::Score(op) => self.score(&[op], None),
+            Op::Contrast(op) => self.score(&[&op.tested, &op.base], Some(op.output)),
+            Op::Emit(_) | Op::Feed(_) => anyhow::bail!("the operation is not one for a device"),
         }
     }
 
@@ -275,15 +277,23 @@ impl Launcher<'_> {
         let (to, slots_a_row) = if op.accumulate { (unweighted, 1) } else { (self.output, chosen) };
         let most_jobs = (rows * chosen / EXPERT_TILE_ROWS + experts) * outputs.div_ceil(128);
         let (input, weights, gate) = (r.value(op.input)?, r.weights(0)?, r.weights(1)?);
-        let memory: [&dyn Argument; _] = [&to, &input, &weights, &gate, &tiles, &lists];
-        let expert_values = (padded(outputs) * inputs) as u64;
-        let sizes: [&dyn Argument; _] = [rows, &chosen, &slots_a_row, &inputs, &outputs, &expert_values, watch];
+        let work: [&dyn Argument; _] = [&tiles, &lists, rows, &chosen, &slots_a_row, &inputs, &outputs];
+        let (maps, expert_values);
+        let (matrices, rest): ([&dyn Argument; 2], &[&dyn Argument]) = if products.kernel.name == HOPPER_EXPERTS {
+            let map = |address| TensorMap::new(r.queue, address, experts * outputs, inputs);
+            maps = [map(weights)?, map(if op.gate.is_some() { gate } else { weights })?];
+            ([&maps[0], &maps[1]], &[watch])
+        } else {
+            expert_values = (padded(outputs) * inputs) as u64;
+            ([&weights, &gate], &[&expert_values, watch])
+        };
+        let arguments = [&[&to as &dyn Argument, &input][..], &matrices, &work, rest].concat();
         r.queue.clear(scratch[0])?;
         // SAFETY: see the module's header. A route names each expert once at most, so the lists have room.
         unsafe {
             sort.launch(sort.looping(rows * chosen), &[&lists, &counts, &routes, rows, &chosen, &first, &experts])?;
             schedule.launch([1, 1], &[&tiles, &counts, &experts])?;
-            products.launch(products.looping(most_jobs * products.kernel.threads), &[&memory[..], &sizes].concat())?;
+            products.launch(products.looping(most_jobs * products.kernel.threads), &arguments)?;
         }
         if op.accumulate {
             self.finish(self.walk(*rows), &[&unweighted, &routes, rows, width, &first, &experts])?;
@@ -291,29 +301,40 @@ impl Launcher<'_> {
         Ok(())
     }
 
-    /// Logits exist for one step of the vocabulary and a few thousand rows at a time, and are reduced at once.
-    fn score(&self, op: &Score) -> Result<()> {
+    /// Logits exist for one step of the vocabulary and a few thousand rows at a time, and are reduced at once. Two heads
+    /// also have `gaps`.
+    fn score(&self, heads: &[&Score], gaps: Option<Value>) -> Result<()> {
         let (r, slab) = (self.runner, &self.runner.call.slab);
-        let [logits] = r.scratch(self.rows)?.map(|part| part.address);
-        let (input, weights, bias) = (r.value(op.input)?, r.weights(0)?, r.constant(op.bias)?);
-        let (row_bytes, cap) = (op.matrix.inputs() * r.layout.operand(&op.matrix).bytes(), op.cap.unwrap_or(0.0));
+        let logits: [u64; 2] = r.scratch(self.rows)?.map(|part| part.address);
         ensure!(self.watch.token_rows != 0, "the head's rows are not the scored ones");
-        for first_row in (0..self.rows).step_by(LOGIT_ROWS) {
-            let (rows, skipped) = (LOGIT_ROWS.min(self.rows - first_row), |bytes: usize| (first_row * bytes) as u64);
-            let (tallies, targets) =
-                (self.output + skipped(size_of::<Tally>()), self.table(self.tables.targets) + skipped(4));
-            let watch = Watch { token_rows: self.watch.token_rows + skipped(4), ..self.watch };
-            for first in slab.clone().step_by(VOCABULARY_STEP) {
-                let tokens = VOCABULARY_STEP.min(slab.end - first);
-                let shape = self.shape(&op.matrix, tokens, Element::F32);
-                let weights = weights + ((first - slab.start) * row_bytes) as u64;
-                let arguments: [&dyn Argument; _] =
-                    [&tallies, &logits, &bias, &targets, &rows, &first, &tokens, &shape.outputs, &cap, &watch];
+        let blocks = (0..self.rows).step_by(LOGIT_ROWS);
+        let pieces = blocks.flat_map(|row| slab.clone().step_by(VOCABULARY_STEP).map(move |token| (row, token)));
+        for (first_row, first) in pieces {
+            let (rows, tokens) = (LOGIT_ROWS.min(self.rows - first_row), VOCABULARY_STEP.min(slab.end - first));
+            let own =
+                |value| anyhow::Ok(r.value(value)? + (first_row * r.layout.row_bytes(r.call.shape(value))) as u64);
+            let targets = self.table(self.tables.targets + 4 * first_row);
+            let watch = Watch { token_rows: self.watch.token_rows + 4 * first_row as u64, ..self.watch };
+            let (pitch, mut made) = (padded(tokens), Vec::new());
+            let piece: [&dyn Argument; _] = [&rows, &first, &tokens, &pitch];
+            for (index, (head, tally)) in heads.iter().zip(r.functions).enumerate() {
+                let row_bytes = head.matrix.inputs() * r.layout.operand(&head.matrix).bytes();
+                let weights = r.weights(index)? + ((first - slab.start) * row_bytes) as u64;
+                let (tallies, bias, cap) = (own(head.output)?, r.constant(head.bias)?, head.cap.unwrap_or(0.0));
+                let memory: [&dyn Argument; _] = [&tallies, &logits[index], &bias, &targets];
+                let shape = self.shape(&head.matrix, tokens, Element::F32);
                 // SAFETY: see the module's header.
                 unsafe {
-                    r.blas.multiply(shape, rows, [logits, input + skipped(row_bytes), weights])?;
-                    self.last().launch(self.last().looping(32 * rows), &arguments)?;
+                    r.blas.multiply(shape, rows, [logits[index], own(head.input)?, weights])?;
+                    tally.launch(tally.looping(32 * rows), &[&memory[..], &piece, &[&cap, &watch]].concat())?;
                 }
+                made.push((tallies, bias, cap));
+            }
+            if let (Some(gaps), [(_, bias, cap), (base_tallies, base_bias, base_cap)]) = (gaps, &made[..]) {
+                let memory: [&dyn Argument; _] =
+                    [&own(gaps)?, base_tallies, &logits[0], bias, cap, &logits[1], base_bias, base_cap];
+                // SAFETY: see the module's header.
+                unsafe { self.last().launch(self.last().looping(32 * rows), &[&memory[..], &piece].concat()) }?;
             }
         }
         Ok(())

@@ -137,12 +137,20 @@ fn shrink(program: &mut Program, op: &mut Op) -> Result<usize> {
                 replace(&mut gate.matrix, 11, small)?;
             }
         }
-        Op::Score(op) => {
-            let small = [reduce(op.matrix.inputs(), 320), reduce(op.matrix.outputs(), VOCABULARY_STEP + 320), 1];
-            scale(op.input, op.matrix.inputs(), small[0]);
-            recount(op.bias, small[1]);
-            replace(&mut op.matrix, 10, small)?;
-            return Ok(small[1]);
+        Op::Score(_) | Op::Contrast(_) => {
+            let heads = match op {
+                Op::Contrast(op) => vec![&mut op.tested, &mut op.base],
+                Op::Score(op) => vec![op],
+                _ => unreachable!("it is one of the two"),
+            };
+            let tokens = reduce(heads[0].matrix.outputs(), VOCABULARY_STEP + 320);
+            for (seed, head) in (10..).zip(heads) {
+                let inputs = reduce(head.matrix.inputs(), 320);
+                shapes[head.input.0].width = inputs;
+                recount(head.bias, tokens);
+                replace(&mut head.matrix, seed, [inputs, tokens, 1])?;
+            }
+            return Ok(tokens);
         }
         Op::Attention(op) => {
             let kv_heads = op.kv_heads.min(2);
