@@ -7,6 +7,7 @@ mod check;
 mod compare;
 mod completions;
 mod diff;
+mod doctor;
 mod faults;
 pub mod flag;
 mod gates;
@@ -43,6 +44,7 @@ pub static COMMANDS: &[&Subcommand] = &[
     &diff::COMMAND,
     &imatrix::COMMAND,
     &quantize::COMMAND,
+    &doctor::COMMAND,
     // One command a line.
     &completions::COMMAND,
 ];

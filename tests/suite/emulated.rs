@@ -8,43 +8,46 @@ use crate::emulator::{self, emulate};
 use crate::support::skip;
 
 macro_rules! again {
-    ($($module:ident::$test:ident on $gpus:literal;)*) => {$(
+    ($($module:ident::$test:ident on $($gpus:literal)and+;)*) => {$(
         #[test]
         fn $test() {
-            emulate(concat!(stringify!($module), "::", stringify!($test)), $gpus);
+            for gpus in [$($gpus),+] {
+                emulate(concat!(stringify!($module), "::", stringify!($test)), gpus);
+            }
         }
     )*};
 }
 
-// The three architectures differ in their kernels' settings, so the tests are spread over them.
+// Architectures differ in their kernels, sm_90 most of all, so the tests are spread over them.
 again! {
     gpu::every_operation_agrees_with_the_cpu on "86";
     gpu::every_weight_type_is_decoded_to_the_bit on "86";
     gpu::parts_of_matrices_are_decoded_to_the_bit on "86";
-    gpu::a_row_has_the_same_bits_in_any_batch_and_slab on "80";
-    gpu::values_that_are_not_finite_are_reported_as_on_the_cpu on "86";
+    gpu::a_row_has_the_same_bits_in_any_batch_and_slab on "80" and "90";
+    gpu::values_that_are_not_finite_are_reported_as_on_the_cpu on "86" and "90";
     gpu::sums_overflow_at_f16_precision_only on "86";
+    gpu::equal_heads_have_a_gap_of_exactly_zero on "86";
     gpu::models_score_as_on_the_cpu_at_every_precision on "90";
     gpu::batch_sizes_and_placement_do_not_change_the_bits on "86,86";
-    accuracy::trained_models_match_float64 on "86";
+    accuracy::trained_models_match_float64 on "90";
     accuracy::odd_shapes_and_optional_tensors_match_float64 on "86";
     engine::random_flags_give_the_same_bits_on_lfm2moe on "86";
     engine::a_non_finite_value_stops_the_run_or_spoils_only_its_sample on "86";
 }
 
 /// A folder with a small model that has experts, and a kernel cache of its own.
-pub struct Machine {
-    pub folder: Folder,
-    pub toolkit: &'static Path,
+struct Machine {
+    folder: Folder,
+    toolkit: &'static Path,
 }
 
 impl Machine {
-    pub fn new() -> Option<Self> {
+    fn new() -> Option<Self> {
         Some(Self { toolkit: emulator::toolkit()?, folder: Folder::with("tiny-qwen3moe-Q8_0.gguf") })
     }
 
     /// `variables` are a shell's assignments, which replace those of one sound GPU.
-    pub fn run(&self, variables: &str, arguments: &str) -> Run {
+    fn run(&self, variables: &str, arguments: &str) -> Run {
         let usual = emulator::variables(self.toolkit, "86").map(|(name, value)| format!("{name}={value:?}")).join(" ");
         let own = "XDG_CACHE_HOME=$PWD/cache EMULATED_CALLS=calls";
         self.folder
@@ -61,7 +64,7 @@ impl Machine {
     }
 
     /// Links one of the emulator's libraries into a folder.
-    pub fn install(&self, library: &str, folder: &str) {
+    fn install(&self, library: &str, folder: &str) {
         std::fs::create_dir_all(self.folder.path(folder)).unwrap();
         let emulator = self.toolkit.join("lib/libemulator.so");
         std::os::unix::fs::symlink(emulator, self.folder.path(folder).join(library)).unwrap();
@@ -69,7 +72,7 @@ impl Machine {
 }
 
 /// Only the driver is where the system's loader looks.
-pub const BARE: &str = "LD_LIBRARY_PATH=$PWD/driver CUDA_HOME= CUDA_PATH= CONDA_PREFIX= VIRTUAL_ENV= HOME=$PWD";
+const BARE: &str = "LD_LIBRARY_PATH=$PWD/driver CUDA_HOME= CUDA_PATH= CONDA_PREFIX= VIRTUAL_ENV= HOME=$PWD";
 
 #[test]
 fn the_first_use_catches_a_wrong_kernel_and_a_verdict_is_kept() {
@@ -127,6 +130,24 @@ fn a_gpu_that_cannot_be_used_is_never_replaced_by_the_cpu() {
     machine.score("EMULATED_DRIVER=11080", "").ends(1).says("install version 525");
     machine.score("EMULATED_MEMORY=300", "").ends(1).says("CUDA0 is");
     machine.score("EMULATED_GPUS=", "").ends(0).says("CPU: busy");
+}
+
+#[test]
+fn doctor_checks_each_card_and_says_what_is_missing() {
+    let Some(machine) = Machine::new() else { return };
+    let status = |run: &Run, part: &str| run.json["parts"][part]["status"].clone();
+    let sound = machine.run("EMULATED_GPUS=90", "doctor").ends(0).prints("for CUDA 13.0").prints("Emulated sm_90");
+    assert!(["CPU", "driver", "NVRTC", "cuBLAS", "cache", "CUDA0"].iter().all(|part| status(&sound, part) == "ok"));
+    assert!(machine.calls("run_experts_hopper") > 0 && machine.calls("run_decode") > 82);
+
+    // A verdict in the cache must not stand in for a check.
+    machine.score("", "").ends(0);
+    let faulty = machine.run("EMULATED_FAULT=1 EMULATED_GPUS=86,75", "doctor").ends(1).says("CUDA0, CUDA1");
+    faulty.prints("gives wrong results").prints("compute capability 7.5");
+    machine.run("EMULATED_DRIVER=12040", "doctor").ends(1).prints("for CUDA 12.4");
+
+    let none = machine.run("EMULATED_GPUS= XDG_CACHE_HOME=$PWD/text.txt", "doctor").ends(0).prints("runs use the CPU");
+    assert_eq!(status(&none.prints("cannot be written"), "cache"), "note");
 }
 
 #[test]

@@ -4,19 +4,39 @@
 //! content. The cache only saves time: without a folder, or with a damaged entry, the work is done again.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result};
+use tempfile::NamedTempFile;
 use xxhash_rust::xxh3::xxh3_128;
 
 /// Its number is the version of the entries' format.
 const FOLDER: &str = "gperplexity/kernels-1";
+
+fn folder() -> Option<PathBuf> {
+    dirs::cache_dir().map(|cache| cache.join(FOLDER))
+}
+
+/// A file that is not yet an entry.
+fn draft(folder: &Path) -> io::Result<NamedTempFile> {
+    std::fs::create_dir_all(folder)?;
+    NamedTempFile::new_in(folder)
+}
+
+/// Where the cache is and what it holds, if it can be written.
+pub fn describe() -> Result<String> {
+    const ADVICE: &str = "so each run on a GPU compiles and checks its kernels again; set XDG_CACHE_HOME to a folder";
+    let folder = folder().with_context(|| format!("there is no home folder, {ADVICE}"))?;
+    draft(&folder).with_context(|| format!("{} cannot be written, {ADVICE}", folder.display()))?;
+    Ok(format!("{}, {} entries", folder.display(), folder.read_dir()?.count()))
+}
 
 pub struct Entry(Option<PathBuf>);
 
 impl Entry {
     pub fn new(name: &str, depends_on: &str) -> Self {
         let file = format!("{name}-{:032x}", xxh3_128(depends_on.as_bytes()));
-        Self(dirs::cache_dir().map(|cache| cache.join(FOLDER).join(file)))
+        Self(folder().map(|folder| folder.join(file)))
     }
 
     pub fn read(&self) -> Option<Vec<u8>> {
@@ -28,8 +48,7 @@ impl Entry {
     pub fn write(&self, content: &[u8]) {
         let Some((path, Some(folder))) = self.0.as_ref().map(|path| (path, path.parent())) else { return };
         let write = || -> io::Result<()> {
-            std::fs::create_dir_all(folder)?;
-            let mut file = tempfile::NamedTempFile::new_in(folder)?;
+            let mut file = draft(folder)?;
             file.write_all(&[content, &xxh3_128(content).to_le_bytes()].concat())?;
             Ok(file.persist(path).map(drop)?)
         };

@@ -9,6 +9,7 @@ mod catalogue;
 mod check;
 mod compile;
 mod driver;
+mod installation;
 mod kernels;
 mod launch;
 mod layout;
@@ -24,6 +25,7 @@ use anyhow::{Context, Result, ensure};
 
 pub use self::catalogue::catalogue;
 pub use self::compile::{Compiled, Compiler, Kernel};
+pub use self::installation::Installation;
 pub use self::kernels::Target;
 pub use self::loaded::Need;
 pub use self::specimen::{Specimen, random_tensor};
@@ -43,6 +45,8 @@ const OVERHEAD_BYTES: usize = 384 << 20;
 pub struct Gpu {
     pub index: usize,
     pub name: String,
+    /// 86 for sm_86.
+    pub architecture: u32,
     /// What buffers can take; the back end's own needs are already deducted.
     pub free_bytes: usize,
     pub total_bytes: usize,
@@ -57,8 +61,8 @@ pub fn gpus() -> Result<Vec<Gpu>> {
             tracing::warn!("CUDA{index} cannot be used: {error:#}");
             0
         });
-        let Properties { name, total_bytes, .. } = properties;
-        Ok(Gpu { index, name, free_bytes: free.saturating_sub(OVERHEAD_BYTES), total_bytes })
+        let Properties { name, architecture, total_bytes, .. } = properties;
+        Ok(Gpu { index, name, architecture, free_bytes: free.saturating_sub(OVERHEAD_BYTES), total_bytes })
     };
     let count = driver::count_gpus()?;
     std::thread::scope(|scope| {
