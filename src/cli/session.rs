@@ -153,6 +153,9 @@ impl Session {
         let outcome = self.close_work(outcome).and(self.console.end_line());
         let mut status = outcome.as_ref().map_or_else(Status::of, |()| Status::Ok);
         self.json.set("status", status);
+        if status == Status::Interrupted {
+            self.json.set("partial", true);
+        }
         self.add_timing("total", self.started.elapsed());
         self.profiler.iter().filter(|_| status != Status::Usage).for_each(|profiler| self.report_profile(profiler));
         let message = outcome.err().map(|error| self.explain(&error));

@@ -38,7 +38,7 @@ pub struct Checks {
 
 /// Follows a job, and may stop it. Its methods are called from any thread. `()` does nothing.
 pub trait Monitor: Sync {
-    /// Setting this flag ends the job within a batch, with the error [`Cancelled`].
+    /// Setting this flag ends the job after the operation in progress, with the error [`Cancelled`].
     fn cancel_flag(&self) -> Option<&AtomicBool> {
         None
     }

@@ -55,7 +55,7 @@ pub type Reader = dyn Fn(&Tensor, usize, &mut [u8]) -> Result<()> + Sync;
 pub struct Options<'a> {
     /// Goes on after a non-finite value.
     pub keep_going: bool,
-    /// Read between micro-batches.
+    /// Read between operations.
     pub cancel: Option<&'a AtomicBool>,
     /// Where the weights that are uploaded come from.
     pub read: &'a Reader,

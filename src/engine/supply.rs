@@ -30,6 +30,7 @@ pub(super) struct Supply<'a> {
     upcoming: VecDeque<(Arc<Tensor>, Range<usize>)>,
     /// Asked for, each with its range of the ring.
     pending: VecDeque<(Range<usize>, Ticket)>,
+    /// The last loads on the CPU, which are still mapped.
     in_use: VecDeque<(Arc<Tensor>, Range<usize>)>,
     key: Key,
     /// The time for which the device had nothing to do for want of weights.

@@ -160,12 +160,13 @@ impl<'a> Worker<'a> {
                 .map(|(part, room)| self.work.slice(room.start..room.start + self.sizes.decoded_bytes(&part)))
                 .collect();
             for load in stage.loads(program, &slab) {
+                self.run.halt.check()?;
                 self.supply.decode(&load, &decoded)?;
             }
             for batch in slot.cuts[&layout.batch_rows].iter() {
-                self.run.halt.check()?;
                 let mut weights = &decoded[..];
                 for step in stage.steps.clone() {
+                    self.run.halt.check()?;
                     let own = weights.split_off(..program.steps[step].op.matrices().len()).expect("one for each");
                     self.step(step, layout, slot, batch, own, &slab)?;
                 }
