@@ -1,5 +1,6 @@
 //! The flags of work folders and ranks, and what ranks change about a command's start and end.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -101,10 +102,12 @@ impl Session {
 
     /// The last thing that a rank does. All end with rank 0's status, and the others print only what it has not.
     pub(super) fn part(&self, status: Status, message: Option<String>) -> u8 {
+        // A verdict that rank 0's end has cut short adds nothing to its own.
+        let is_cut_short = self.interrupted.load(Relaxed) && matches!(status, Status::Interrupted | Status::Fault);
         let ending = self.team().and_then(|team| team.end(Ending { status: status as u8, message: message.clone() }));
         let is_told = |message: &String| {
             let told = ending.as_ref().map(|ending| ending.message.as_deref().unwrap_or_default());
-            told.is_some_and(|told| status == Status::Interrupted || told.contains(message))
+            told.is_some_and(|told| is_cut_short || told.contains(message))
         };
         if let Some(message) = message.filter(|message| !self.leads() && !is_told(message)) {
             self.console.error(&self.team().map_or(message.clone(), |team| format!("{}: {message}", team.name())));

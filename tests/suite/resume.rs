@@ -1,6 +1,7 @@
 //! `--work-dir`: whenever and however a command is stopped, the same command goes on to the same bits, and never from
 //! work that is stale or damaged.
 
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::Stdio;
@@ -230,6 +231,33 @@ fn compare_survives_thirty_kills() {
     std::fs::copy(support::model("tiny-lfm2moe-Q4_K_M.gguf"), folder.path("quant.gguf")).unwrap();
     let arguments = format!("compare --base model.gguf quant.gguf {RESUMING} --chunks 6 --save-base saved.base");
     survives_kills(&folder, &arguments, &["result.json", "saved.base"], 30);
+}
+
+#[test]
+fn quantize_survives_thirty_kills() {
+    let (folder, arguments) = (Folder::with("tiny-lfm2moe-Q8_0.gguf"), "--allow-requantize model.gguf new.gguf Q4_K_M");
+    survives_kills(&folder, &format!("quantize --json result.json {arguments}"), &["result.json", "new.gguf"], 30);
+    folder.script(&format!("ulimit -f 100; gperplexity quantize {arguments}")).ends(1).says("cannot write new.gguf");
+    assert_eq!(folder.script("ls -A").stdout, "model.gguf\ntext.txt\n");
+}
+
+#[test]
+fn a_model_that_is_rewritten_during_a_run_gives_no_result_and_leaves_no_work() {
+    let (folder, mut settings) = (Folder::with(MODEL), RunSettings::default());
+    settings.placement.wave_rows = Some(1);
+    let text = TextSettings::new(TextSource::File(folder.path("text.txt")));
+    let chunking = Chunking { context: 16, limit: Some(3), ..Chunking::default() };
+    let work = Impatient { work: WorkDir::open(&folder.path("work")).unwrap(), layers: 0.into(), cancel: false.into() };
+    for monitor in [&() as &dyn Monitor, &work] {
+        let file = std::fs::File::options().write(true).open(folder.path("model.gguf")).unwrap();
+        file.set_modified(std::time::UNIX_EPOCH).unwrap();
+        let model = Model::open(&folder.path("model.gguf"), &Default::default()).unwrap();
+        let at = model.file.tensor("blk.1.ffn_up.weight").unwrap().extent.start as u64 + 10;
+        let scoring = Scoring::prepare(&model, &text, chunking, &settings, monitor).unwrap();
+        let error = scoring.run(|_| Ok(file.write_all_at(&[1], at)?)).unwrap_err();
+        assert!(error.to_string().contains("model.gguf was changed"), "{error:#}");
+    }
+    assert_eq!(work_files(&folder).len(), 1, "only the wave before the change is kept");
 }
 
 #[test]
