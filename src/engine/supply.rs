@@ -30,8 +30,8 @@ pub(super) struct Supply<'a> {
     upcoming: VecDeque<(Arc<Tensor>, Range<usize>)>,
     /// Asked for, each with its range of the ring.
     pending: VecDeque<(Range<usize>, Ticket)>,
-    /// The last loads on the CPU, which are still mapped.
-    in_use: VecDeque<(Arc<Tensor>, Range<usize>)>,
+    /// The loads of the present slab on the CPU, which reads experts where they lie.
+    in_use: Vec<(Arc<Tensor>, Range<usize>)>,
     key: Key,
     /// The time for which the device had nothing to do for want of weights.
     pub starved: Duration,
@@ -90,13 +90,14 @@ impl<'a> Supply<'a> {
             self.device.decode(part, &own, &decoded[*index])?;
         }
         if self.ring.is_none() {
-            // The CPU reads a slab of experts where it lies, so the last loads stay mapped.
-            self.in_use.push_back((load.tensor.clone(), load.bytes.clone()));
-            if let Some((tensor, bytes)) = (self.in_use.len() > 2).then(|| self.in_use.pop_front()).flatten() {
-                unmap(&tensor, &bytes);
-            }
+            self.in_use.push((load.tensor.clone(), load.bytes.clone()));
         }
         if streamed { self.ask_ahead() } else { Ok(()) }
+    }
+
+    /// The steps that use what has been decoded are done.
+    pub fn end_slab(&mut self) {
+        self.in_use.drain(..).for_each(|(tensor, bytes)| unmap(&tensor, &bytes));
     }
 
     fn wait(&mut self, ticket: &Ticket) -> Result<()> {

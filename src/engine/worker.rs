@@ -171,6 +171,7 @@ impl<'a> Worker<'a> {
                     self.step(step, layout, slot, batch, own, &slab)?;
                 }
             }
+            self.supply.end_slab();
         }
         Ok(())
     }
