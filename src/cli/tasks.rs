@@ -60,7 +60,7 @@ pub(super) fn run(given: &Given, session: &Session, tasks: &TaskSettings) -> Res
     tracing::info!("{}\narithmetic: {arithmetic}", plan.summary);
     json.set("settings", json!({ "mode": mode, "precision": run.hardware.precision, "arithmetic": arithmetic }));
 
-    console.print(&header(mode, exam.questions.len()))?;
+    console.print(&header(mode, exam.questions.iter().map(Vec::len).sum()))?;
     let mut answers = vec![];
     let outcome = scoring.run(|answer, running| {
         answers.push(answer.clone());

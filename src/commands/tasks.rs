@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 use super::{Model, Monitor, RunSettings, Runner, TextSettings, TextSource};
+use crate::diagnose::Fault;
 use crate::metrics::tasks::{Accuracy, Answer, Mode, Question, Skipped};
 use crate::placement::Plan;
 use crate::program::{Sample, Tally};
@@ -25,8 +26,8 @@ pub struct Exam {
     pub read: usize,
     /// Lines that are no task, and drawn tasks that cannot be scored.
     pub skipped: Vec<Skipped>,
-    /// In the order drawn, as the plan's samples are.
-    pub questions: Vec<Question>,
+    /// In the order drawn: those of each of the plan's samples.
+    pub questions: Vec<Vec<Question>>,
 }
 
 /// Tasks that are ready to be scored: drawn, tokenized and planned, with no weight read yet.
@@ -49,17 +50,12 @@ impl TaskSettings {
         };
         let file = self.mode.parse(&bytes).with_context(|| name.clone())?;
         let drawn: Vec<_> = self.mode.draw(file.tasks.len(), self.wanted).iter().map(|&at| &file.tasks[at]).collect();
-        let (mut exam, mut samples) =
-            (Exam { read: file.tasks.len(), skipped: file.skipped, questions: vec![] }, vec![]);
-        for posed in Question::for_each_of(&drawn, self.mode, &model.tokenizer()?, self.file.parse_special)? {
-            match posed {
-                Ok((question, sample)) => {
-                    exam.questions.push(question);
-                    samples.push(sample);
-                }
-                Err(skipped) => exam.skipped.push(skipped),
-            }
+        let (mut posed, mut skipped) = (vec![], file.skipped);
+        for outcome in Question::for_each_of(&drawn, self.mode, &model.tokenizer()?, self.file.parse_special)? {
+            outcome.map_or_else(|own| skipped.push(own), |own| posed.push(own));
         }
+        let (questions, samples): (_, Vec<_>) = Question::join(posed).into_iter().unzip();
+        let exam = Exam { read: file.tasks.len(), skipped, questions };
         for Skipped { place, reason } in exam.skipped.iter().take(MOST_SKIPS_LOGGED) {
             tracing::warn!("{name}: {place} is skipped: {reason}");
         }
@@ -84,11 +80,20 @@ impl<'a> TaskScoring<'a> {
     /// Scores all tasks, and shows each answer to `on_answer`, in order, with the accuracy that includes it.
     pub fn run(&self, mut on_answer: impl FnMut(&Answer, &Accuracy) -> Result<()> + Send) -> Result<Accuracy> {
         let mut accuracy = Accuracy::default();
-        self.runner.tallies(self.model, &self.plan, |sample, tallies| {
-            let answer = self.exam.questions[sample].answer(&Vec::from_iter(tallies.iter().map(Tally::loss)));
-            accuracy.add(&answer);
-            on_answer(&answer, &accuracy)
-        })?;
-        Ok(accuracy)
+        let outcome = self.runner.tallies(self.model, &self.plan, |sample, tallies| {
+            let losses = Vec::from_iter(tallies.iter().map(Tally::loss));
+            self.exam.questions[sample].iter().try_for_each(|question| {
+                let answer = question.answer(&losses);
+                accuracy.add(&answer);
+                on_answer(&answer, &accuracy)
+            })
+        });
+        outcome.map(|()| accuracy).map_err(|error| match error.downcast_ref().and_then(|fault: &Fault| fault.chunk) {
+            Some(chunk) => {
+                let task = self.exam.questions[chunk - 1][0].task;
+                error.context(format!("in task {task} of the file, which is run as chunk {chunk}"))
+            }
+            None => error,
+        })
     }
 }

@@ -21,7 +21,9 @@ pub const WINOGRANDE: &str = "\
 0,The storm hit the town before the city so the _ was damaged first in the night.,town,city,1
 1,\"When the game ended, the team thanked the crowd, and the _ left.\",team,crowd,2
 2,Mary gave the book to John because _ had already read all of it twice.,Mary,John,1
-3,The army crossed the river and reached the _.,northern border,sea,2
+3,Mary gave the book to John because _ had not read any of it before.,Mary,John,2
+4,The army crossed the river and reached the _.,northern border,sea,2
+5,The army crossed the river and reached the _.,town,old fort,1
 ";
 
 pub fn hellaswag() -> String {
@@ -180,6 +182,16 @@ fn how_a_task_file_was_saved_does_not_change_its_score() {
         }
         take(&folder, [b"caf\xe9", clean.as_bytes()].concat(), flag).ends(1).says("offset 3");
     }
+}
+
+#[test]
+fn a_nan_gives_no_accuracy_and_names_its_task() {
+    let (folder, mut draft) = (Folder::with(MODEL), Draft::of(MODEL));
+    draft.change_values("blk.0.attn_norm.weight", |values| values.fill(1e30));
+    draft.change_values("blk.0.ffn_norm.weight", |values| values.fill(1e30));
+    draft.save(&folder.path("model.gguf"));
+    let run = take(&folder, WINOGRANDE, "--winogrande").ends(3).says("in task 0 of the file");
+    assert!(run.stdout.trim().is_empty() && run.json["accuracy"].is_null(), "{}", run.stdout);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! HellaSwag, Winogrande and multiple choice: which of a task's candidate texts does the model find most likely?
 //!
 //! Files are read, tasks drawn and candidates scored as llama-perplexity does it, so that published scores can be
-//! compared. A task is one sample, in which the candidates share the work on their common beginning.
+//! compared. Within a task's sample, the candidates share the work on their common beginning.
 
 mod accuracy;
 mod draw;

@@ -12,11 +12,17 @@ use super::{Mode, Skipped, Task};
 use crate::program::{Sample, Scored, Sequence};
 use crate::tokenizer::Tokenizer;
 
+/// A sample is never divided, so it must stay small.
+const MOST_IN_SAMPLE: usize = 4;
+
 /// What is needed to judge a task once its sample has run.
 #[derive(Clone, Debug)]
 pub struct Question {
     mode: Mode,
-    task: usize,
+    /// [`Task::index`].
+    pub task: usize,
+    /// How many tokens the candidates have in common. They are the sample's first rows.
+    shared: usize,
     /// For each candidate: its part of the sample's scored tokens, and whether it is right.
     candidates: Vec<(Range<usize>, bool)>,
 }
@@ -87,7 +93,31 @@ impl Question {
             }
             candidates.push((first..sample.scored.len(), task.candidates[candidate].right));
         }
-        Ok((Self { mode, task: task.index, candidates }, sample))
+        Ok((Self { mode, task: task.index, shared, candidates }, sample))
+    }
+
+    /// Puts neighbours with the same context, as Winogrande's twin sentences often have, in one sample that runs it once.
+    pub fn join(posed: Vec<(Self, Sample)>) -> Vec<(Vec<Self>, Sample)> {
+        let mut joined = Vec::<(Vec<Self>, Sample)>::new();
+        for (mut question, own) in posed {
+            let shared = question.shared;
+            let Some((questions, sample)) = joined.last_mut().filter(|(others, sample)| {
+                let same = others[0].shared == shared && sample.tokens[..shared] == own.tokens[..shared];
+                same && shared > 0 && others.len() < MOST_IN_SAMPLE
+            }) else {
+                joined.push((vec![question], own));
+                continue;
+            };
+            let (later, before) = (sample.tokens.len() - shared, sample.scored.len());
+            for sequence in &own.sequences[1..] {
+                append(sample, &own.tokens[sequence.rows.clone()], 0..shared);
+            }
+            let moved = |&Scored { row, target }| Scored { row: if row < shared { row } else { row + later }, target };
+            sample.scored.extend(own.scored.iter().map(moved));
+            question.candidates.iter_mut().for_each(|(part, _)| *part = part.start + before..part.end + before);
+            questions.push(question);
+        }
+        joined
     }
 
     /// `losses` has one for each of the sample's scored tokens, and all are finite.
