@@ -4,7 +4,9 @@
 //! so a type that is poor value never hides a better one above it.
 
 use std::cmp::{Ordering, Reverse};
-use std::collections::BinaryHeap;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+
+use crate::placement::layer_of;
 
 /// One way to store a tensor. Harms are finite, and add up over tensors.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,6 +52,22 @@ pub fn spend(tensors: &[Vec<Choice>], mut budget: usize) -> Vec<Purchase> {
         offers.extend(best(purchase.tensor, held[purchase.tensor], budget));
     }
     purchases
+}
+
+/// Values of `--tensor-type` that give tensors, by their names, these types: one for each role and type.
+pub fn rules<'a>(types: impl IntoIterator<Item = (&'a str, &'a str)>) -> Vec<String> {
+    let mut groups = BTreeMap::<_, BTreeSet<_>>::new();
+    for (name, kind) in types {
+        let layer = layer_of(name);
+        let rest = layer.and_then(|_| name.splitn(3, '.').nth(2)).unwrap_or(name);
+        groups.entry((layer.is_some(), rest, kind)).or_default().extend(layer);
+    }
+    let rule = |((_, rest, kind), layers): ((bool, &str, &str), BTreeSet<usize>)| {
+        let numbers = layers.iter().map(usize::to_string).collect::<Vec<_>>().join("|");
+        let start = if layers.is_empty() { String::new() } else { format!(r"blk\.({numbers})\.") };
+        format!("^{start}{}$={}", regex::escape(rest), kind.to_lowercase())
+    };
+    groups.into_iter().map(rule).collect()
 }
 
 /// Ordered by value; the earlier tensor and choice win a tie.

@@ -4,6 +4,7 @@ mod accuracy;
 mod bad_input;
 mod base_files;
 pub mod binary;
+mod calibration;
 mod compare;
 mod deepseek_r1;
 mod devices;

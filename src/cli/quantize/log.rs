@@ -68,7 +68,8 @@ pub(super) fn plan(session: &Session, plan: &Plan) -> Result<()> {
         );
     }
     let searched = plan.tensors.iter().filter(|own| own.is_converted() && own.kind.is_quantized() && !own.is_outer());
-    let mut unweighted = searched.filter(|tensor| settings.importance.is_some() && !plan.is_weighted(tensor));
+    let mut unweighted =
+        searched.filter(|tensor| settings.importance.is_some() && !settings.calibrated && !plan.is_weighted(tensor));
     if let Some(first) = unweighted.next() {
         tracing::warn!("the imatrix has no entry for {} and {} other tensor(s)", first.name, unweighted.count());
     }

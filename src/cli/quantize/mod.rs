@@ -14,11 +14,12 @@ use crate::gguf::ModelFile;
 use crate::imatrix::Imatrix;
 
 mod log;
+mod measured;
 
 pub static COMMAND: Subcommand = Subcommand {
     name: "quantize",
     about: "Makes a quant, with the options and recipes of llama-quantize",
-    groups: &[&FILES, &TYPES, &IMPORTANCE],
+    groups: &[&FILES, &TYPES, &IMPORTANCE, &measured::FLAGS, &table::DEVICES],
     run,
 };
 
@@ -29,7 +30,6 @@ const FILES: Group = Group {
         value("OUTPUT", "", "The new file; it may be left out [default: ggml-model-RECIPE.gguf beside the input]"),
         value("RECIPE", "", RECIPE_HELP),
         value("THREADS", "", "As -t"),
-        table::THREADS,
         switch("--dry-run", "Print each tensor's type and the total size, and write nothing").prominent(),
         switch("--allow-requantize", "Convert tensors that are quantized already"),
         switch("--keep-split", "Write the same shards as the input"),
@@ -186,13 +186,20 @@ fn read_settings(given: &Given, recipe: Recipe) -> Result<Settings> {
         keep_split: given.has("--keep-split"),
         buffer_bytes: given.get::<u32>("--max-buffer-size")?.map_or(usize::MAX, |size| (size as usize) << 20),
         importance: importance(given)?,
+        calibrated: given.path("--calibration").is_some(),
     })
 }
 
 fn run(given: &Given, session: &Session) -> Result<()> {
     let Arguments { input, output, recipe, threads } = arguments(given)?;
     let settings = read_settings(given, recipe)?;
-    let plan = Plan::new(&ModelFile::open(&input)?, &settings)?;
+    let mut plan = Plan::new(&ModelFile::open(&input)?, &settings)?;
+    let output = output.unwrap_or_else(|| input.with_file_name(format!("ggml-model-{}.gguf", recipe.name)));
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().context("cannot start the threads")?;
+    let measured = measured::Measured::read(given, session, &plan, threads)?;
+    if let Some(measured) = &measured {
+        plan = pool.install(|| measured.choose_types(plan, &output))?;
+    }
     log::plan(session, &plan)?;
     if given.has("--dry-run") {
         if let Err(error) = plan.check() {
@@ -202,7 +209,6 @@ fn run(given: &Given, session: &Session) -> Result<()> {
         return log::sizes(session, &plan);
     }
     plan.check()?;
-    let output = output.unwrap_or_else(|| input.with_file_name(format!("ggml-model-{}.gguf", recipe.name)));
     let outputs = plan.outputs(&output, &given.inputs())?;
     for file in &outputs {
         ensure!(!file.is_stdout(), Usage("the new model needs a file, not stdout".into()));
@@ -213,9 +219,11 @@ fn run(given: &Given, session: &Session) -> Result<()> {
     }
     session.json.set("output", outputs.iter().map(|file| file.path().to_string_lossy()).collect::<Vec<_>>());
     tracing::info!("quantizing {} to {} as {}", input.display(), output.display(), recipe.name);
-    let (pool, started) = (rayon::ThreadPoolBuilder::new().num_threads(threads).build(), Instant::now());
-    pool.context("cannot start the threads")?.install(|| {
-        plan.write(&outputs, &|_| Ok(None), session, |index, error| log::tensor(session, &plan, index, Some(error)))
+    let store = measured.map_or(Ok(None), |measured| pool.install(|| measured.calibrate(&plan, &outputs[0])))?;
+    let started = Instant::now();
+    pool.install(|| {
+        let encoded = |tensor: &_| Ok(measured::encoded(store.as_ref(), tensor));
+        plan.write(&outputs, &encoded, session, |index, error| log::tensor(session, &plan, index, Some(error)))
     })?;
     session.console.end_progress();
     session.add_timing("quantize", started.elapsed());

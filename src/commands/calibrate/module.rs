@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use nalgebra::DMatrixView;
 use rayon::prelude::*;
 use serde::Serialize;
@@ -14,10 +14,10 @@ use crate::backend::Device;
 use crate::gguf::Tensor;
 use crate::gptq::{Dense, Factor, Gram, Loss, Moments, ROWS_AT_ONCE, Rounding, Token};
 use crate::program::{Matrix, Op, Program, Routing, Step, Value};
-use crate::quant::encode::Encoder;
+use crate::quant::encode::{Encoder, largest, peak};
 
 /// The least damping, and how much more there is with one token for each column.
-const DAMPING: (f32, f32) = (0.005, 0.25);
+const DAMPING: (f32, f32) = (0.005, 0.6);
 /// A head that is also the embedding must stay near its weights in every direction.
 const TIED_DAMPING: f32 = 0.05;
 /// An expert's Hessian gets the layer's own as if from this many tokens for each column.
@@ -178,6 +178,8 @@ impl Module {
                 let tiles = (0..matrix.expert_rows()).into_par_iter().step_by(ROWS_AT_ONCE).map(|row| {
                     goes_on()?;
                     let (weights, drift) = self.tile(matrix, expert, row, &moments);
+                    let (name, to, magnitude) = (&stored.name, stored.kind.name, peak(weights.as_slice()));
+                    ensure!(magnitude <= largest(stored.kind)?, "{name} holds {magnitude:e}, which {to} cannot hold");
                     let mut bytes = vec![0; weights.ncols() * stored.row_bytes()];
                     let loss = Rounding::run(encoder, &factor, &weights, drift, &mut bytes);
                     store.write(stored, expert * matrix.expert_rows() + row, &bytes).map(|()| loss)

@@ -19,6 +19,7 @@ mod keys;
 mod plan;
 mod recipe;
 mod rules;
+mod sizing;
 mod tensors;
 mod write;
 
@@ -29,6 +30,7 @@ pub use convert::encode_rows;
 pub use plan::{ChosenBy, Plan, Planned};
 pub use recipe::Recipe;
 pub use rules::{Rule, RuleSummary, writable_type};
+pub use sizing::{Resized, Sizing};
 pub use tensors::{fitting_type, is_quantizable};
 pub use write::Encoded;
 
@@ -51,6 +53,8 @@ pub struct Settings {
     pub pure: bool,
     pub allow_requantize: bool,
     pub importance: Option<Importance>,
+    /// The tensors will be rounded by a [`Calibration`](super::Calibration), which counts as having an imatrix.
+    pub calibrated: bool,
     /// The types that need an imatrix may do without.
     pub ignore_imatrix_rules: bool,
     pub pruned_layers: BTreeSet<usize>,
@@ -80,6 +84,7 @@ impl Settings {
             pure: false,
             allow_requantize: false,
             importance: None,
+            calibrated: false,
             ignore_imatrix_rules: false,
             pruned_layers: BTreeSet::new(),
             overrides: vec![],

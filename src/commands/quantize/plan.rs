@@ -71,7 +71,7 @@ impl Planned {
 impl Plan {
     pub fn new(model: &ModelFile, settings: &Settings) -> Result<Self> {
         let architecture: &str = model.metadata.required("general.architecture")?;
-        let traits = Traits::read(&model.metadata, architecture, settings.importance.is_some())?;
+        let traits = Traits::read(&model.metadata, architecture, settings.importance.is_some() || settings.calibrated)?;
         let (pruned, layers) = (&settings.pruned_layers, traits.layers);
         if let Some(last) = pruned.last() {
             ensure!(*last < layers, "layer {last} cannot be pruned: the model has {layers}, counted from 0");
@@ -142,11 +142,13 @@ impl Plan {
                     source.columns(),
                     source.dim(2)
                 ),
-                None if needs_entry && !tensor.is_outer() && !settings.ignore_imatrix_rules => bail!(
-                    "{name} has no imatrix entry, without which {} is of little use; give --imatrix, or \
+                None if needs_entry && !tensor.is_outer() && !settings.ignore_imatrix_rules && !settings.calibrated => {
+                    bail!(
+                        "{name} has no imatrix entry, without which {} is of little use; give --imatrix, or \
                      --ignore-imatrix-rules",
-                    kind.name
-                ),
+                        kind.name
+                    )
+                }
                 _ => {}
             }
         }

@@ -40,12 +40,18 @@ impl Plan {
         };
         let inputs = [shards, inputs].concat();
         let outputs = paths.iter().map(|path| OutputFile::new(path, &inputs)).collect::<Result<Vec<_>>>()?;
-        let sizes = (0..outputs.len()).map(|shard| {
-            let (keys, layouts) = self.header(shard, outputs.len());
+        outputs[0].ensure_room(self.file_bytes()?)?;
+        Ok(outputs)
+    }
+
+    /// The size of all the files that it writes.
+    pub fn file_bytes(&self) -> Result<usize> {
+        let shards = if self.settings.keep_split { self.model.shard_paths().len() } else { 1 };
+        let sizes = (0..shards).map(|shard| {
+            let (keys, layouts) = self.header(shard, shards);
             Writer::new(std::io::sink(), &keys, &layouts).map(|writer| writer.total())
         });
-        outputs[0].ensure_room(sizes.sum::<Result<usize>>()?)?;
-        Ok(outputs)
+        sizes.sum()
     }
 
     fn header(&self, shard: usize, shards: usize) -> (Metadata, Vec<TensorLayout>) {

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::{Diff, TensorDiff};
-use crate::metrics::budget::{Choice, spend};
+use crate::metrics::budget::{Choice, rules, spend};
 use crate::quant::WeightType;
 
 /// Types that both llama.cpp and ik_llama.cpp write, each with the SQNR in dB that it has on usual weights.
@@ -68,30 +68,19 @@ impl Diff {
         Advice { upgrades, rules: self.rules(|at| chosen.get(&at).map(|&choice| types[at][choice])) }
     }
 
-    /// One rule for each role and type. A recipe counts the tensors of a role as it goes, and one that a rule takes is
-    /// not counted, which shifts the types of the others. So where these differ, they get rules that keep them.
+    /// A recipe counts the tensors of a role as it goes, and one that a rule takes is not counted, which shifts the
+    /// types of the others. So where these differ, they get rules that keep them.
     fn rules(&self, new_type: impl Fn(usize) -> Option<&'static str>) -> Vec<String> {
         let mut roles = BTreeMap::<_, Vec<_>>::new();
         for (at, tensor) in self.tensors.iter().enumerate() {
-            let rest = tensor.layer.and_then(|_| tensor.name.splitn(3, '.').nth(2)).unwrap_or(&tensor.name);
-            roles.entry((tensor.layer.is_some(), rest)).or_default().push((tensor, new_type(at)));
+            roles.entry((tensor.layer.is_some(), &tensor.role)).or_default().push((tensor, new_type(at)));
         }
-        let mut rules = Vec::new();
-        for ((_, rest), tensors) in roles.iter().filter(|(_, tensors)| tensors.iter().any(|(_, to)| to.is_some())) {
+        let changed = roles.values().filter(|tensors| tensors.iter().any(|(_, to)| to.is_some()));
+        rules(changed.flat_map(|tensors| {
             let is_mixed = tensors.iter().any(|(tensor, _)| tensor.quant_type != tensors[0].0.quant_type);
-            let mut layers = BTreeMap::<_, Vec<_>>::new();
-            for (tensor, to) in tensors {
-                let kind = to.or(is_mixed.then_some(tensor.quant_type));
-                kind.into_iter().for_each(|kind| layers.entry(kind).or_default().extend(tensor.layer));
-            }
-            for (kind, mut layers) in layers {
-                layers.sort_unstable();
-                let numbers = layers.iter().map(usize::to_string).collect::<Vec<_>>().join("|");
-                let start = if layers.is_empty() { String::new() } else { format!(r"blk\.({numbers})\.") };
-                rules.push(format!("^{start}{}$={}", regex::escape(rest), kind.to_lowercase()));
-            }
-        }
-        rules
+            let kinds = tensors.iter().map(move |(tensor, to)| (tensor, to.or(is_mixed.then_some(tensor.quant_type))));
+            kinds.filter_map(|(tensor, kind)| Some((&*tensor.name, kind?)))
+        }))
     }
 }
 
