@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use gperplexity::commands::quantize::{Plan, Planned, Recipe, Settings};
 use gperplexity::commands::{Cancelled, Monitor};
-use gperplexity::gguf::{ModelFile, Value};
+use gperplexity::gguf::{ModelFile, TensorLayout, Value, Writer};
 use gperplexity::imatrix::{Entry, Form, Imatrix};
+use gperplexity::quant::WeightType;
 
 use crate::binary::{Folder, Run};
 use crate::draft::Draft;
@@ -167,6 +168,7 @@ fn mistakes_are_named_and_change_nothing() {
         ("model.gguf", 2, "no recipe"),
         ("model.gguf new.gguf", 2, "is no recipe"),
         ("model.gguf new.gguf IQ2_XXS", 2, "IQ2_XXS needs a type that can be read but not written"),
+        ("model.gguf Q4_K_X 8", 2, "Q4_K_X is no recipe"),
         ("model.gguf new.gguf Q4_0 many", 2, "THREADS many"),
         ("--tensor-type attn=iq2_s model.gguf new.gguf Q4_0", 2, "IQ2_S can be read but not written"),
         ("--attn-v-type q9 model.gguf new.gguf Q4_0", 2, "\"q9\" is no type"),
@@ -213,6 +215,21 @@ fn damage_in_the_input_leaves_no_file() {
     draft.save(&folder.path("zeros.gguf"));
     folder.run("quantize zeros.gguf new.gguf Q2_K").ends(0);
     folder.run("check new.gguf").ends(0);
+}
+
+#[test]
+fn a_full_disk_is_found_before_any_work() {
+    let folder = Folder::with(MOE);
+    // 2 TiB of nothing, which would become 4.
+    let layout = TensorLayout {
+        name: "output.weight".into(),
+        dims: vec![1 << 20; 2],
+        kind: WeightType::by_name("BF16").unwrap(),
+    };
+    let file = std::fs::File::create(folder.path("huge.gguf")).unwrap();
+    let size = Writer::new(&file, &Draft::of(MOE).metadata, &[layout]).unwrap().total();
+    file.set_len(size as u64).unwrap();
+    folder.run("quantize huge.gguf new.gguf F32").ends(1).says("it needs 4.00 TiB");
 }
 
 struct StopHalfway(AtomicBool);

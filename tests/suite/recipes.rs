@@ -23,7 +23,12 @@ fn assert_same_plan(folder: &Folder, peer: &Path, arguments: &str) {
         let wanted = |line: &&str| {
             line.starts_with('[') || line.contains(" size  = ") || line.contains("WARNING: ") && line.contains(" of ")
         };
-        Vec::from_iter(text.lines().filter(wanted).map(str::to_owned))
+        // llama.cpp's counts and sums include the tensors that it has pruned.
+        let comparable = |line: &str| match arguments.contains("--prune-layers") {
+            true => Some(line.split_once("] ")?.1.to_owned()),
+            false => Some(line.to_owned()),
+        };
+        Vec::from_iter(text.lines().filter(wanted).filter_map(comparable))
     };
     let theirs = folder
         .script(&format!(

@@ -100,12 +100,16 @@ struct Arguments {
     threads: usize,
 }
 
-/// The second argument is the recipe if it reads as one, or is the last.
+/// Of two arguments after the input, the first is the recipe if it reads as one, or as a bare word before a number.
+/// Otherwise a misspelt recipe would name the output, and the number of threads would choose the recipe.
 fn arguments(given: &Given) -> Result<Arguments> {
     let input = given.path("INPUT").context(Usage("no model: write INPUT [OUTPUT] RECIPE".into()))?;
     let mut rest = ["OUTPUT", "RECIPE", "THREADS"].map(|name| given.all(name)).concat();
-    let is_recipe = |word: &OsStr| word.to_str().is_some_and(|word| Recipe::parse(word).is_ok());
-    let output = (rest.len() == 3 || rest.len() == 2 && !is_recipe(rest[0])).then(|| rest.remove(0).into());
+    let is_recipe = |word: &OsStr, next: &OsStr| {
+        let (word, next) = (word.to_string_lossy(), next.to_string_lossy());
+        Recipe::parse(&word).is_ok() || !word.contains(['.', '/']) && next.parse::<u32>().is_ok()
+    };
+    let output = (rest.len() == 3 || rest.len() == 2 && !is_recipe(rest[0], rest[1])).then(|| rest.remove(0).into());
     let recipe = rest.first().context(Usage("no recipe: write INPUT [OUTPUT] RECIPE".into()))?;
     let recipe = given.parse_value("RECIPE", recipe, Recipe::parse)?;
     let count = rest.get(1).map(|count| given.parse_value("THREADS", count, |text| Ok(text.parse()?)));

@@ -153,6 +153,7 @@ impl<const QUADS: usize> Codebook<QUADS> {
         (distance, cell as usize * self.grid.listed + places[lane] as usize * LANES + lane)
     }
 
+    #[inline]
     pub fn seed(&self, place: usize) -> u16 {
         self.seeds[place]
     }

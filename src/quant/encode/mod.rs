@@ -18,7 +18,7 @@ use fearless_simd::dispatch;
 use half::prelude::*;
 
 use super::formula::{Formula, Numbers, Values};
-use super::scalar::Scalar;
+use super::scalar::{Scalar, half_to_f32};
 use super::{Coding, WeightType};
 use effort::{EFFORTS, Effort};
 use levels::{Even, Paired, Uneven};
@@ -53,13 +53,23 @@ impl Group {
 /// The nearest finite half float; 0 for NaN.
 #[inline]
 pub fn storable(value: f32) -> f32 {
-    if value.is_nan() { 0.0 } else { f16::from_f32(value.clamp(f16::MIN.into(), f16::MAX.into())).into() }
+    half_to_f32(finite_half(value).to_bits())
+}
+
+#[inline(always)]
+fn finite_half(value: f32) -> f16 {
+    const LARGEST: f32 = f16::MAX.to_f32_const();
+    if value.is_nan() { f16::ZERO } else { f16::from_f32(value.clamp(-LARGEST, LARGEST)) }
 }
 
 /// The largest magnitude, or NaN if there is one.
 #[inline(always)]
 pub fn peak(values: &[f32]) -> f32 {
-    f32::from_bits(values.iter().map(|value| value.abs().to_bits() as i32).fold(0, i32::max) as u32)
+    let mut bits = 0;
+    for value in values {
+        bits = bits.max(value.abs().to_bits() as i32);
+    }
+    f32::from_bits(bits as u32)
 }
 
 pub struct Encoder {

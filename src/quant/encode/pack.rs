@@ -1,8 +1,6 @@
 //! Packs groups and codes into a row's bytes, by reading a type's formula backwards.
 
-use half::f16;
-
-use super::{Group, WeightType};
+use super::{Group, WeightType, finite_half};
 use crate::quant::bits::Bits;
 use crate::quant::formula::{Float, Formula, Numbers, Values};
 
@@ -25,6 +23,8 @@ struct Field {
     single: Vec<Put>,
     /// Each stands for [`RUN`] consecutive numbers that go to consecutive bytes.
     runs: Vec<Put>,
+    /// Likewise, for single bits that fill one byte.
+    bytes: Vec<Put>,
 }
 
 impl Field {
@@ -39,9 +39,19 @@ impl Field {
             let puts: Vec<_> = (0..weights).step_by(piece.each).filter_map(put).collect();
             for puts in puts.chunks(RUN) {
                 let first = puts[0];
-                let run = (0..RUN).map(|at| Put { item: first.item + at, byte: first.byte + at, ..first });
-                if step == 1 && first.raise + piece.width <= 8 && run.eq(puts.iter().copied()) {
+                let is_run = |bytes: usize, bits: usize| {
+                    let nth = |at| Put {
+                        item: first.item + at,
+                        byte: first.byte + at * bytes,
+                        raise: first.raise + at * bits,
+                        ..first
+                    };
+                    step == 1 && (0..RUN).map(nth).eq(puts.iter().copied())
+                };
+                if is_run(1, 0) && first.raise + piece.width <= 8 {
                     field.runs.push(first);
+                } else if is_run(0, 1) {
+                    field.bytes.push(first);
                 } else {
                     field.single.extend(puts);
                 }
@@ -61,15 +71,28 @@ impl Field {
         }
     }
 
+    #[inline(always)]
     fn write(&self, block: &mut [u8], numbers: &[u16]) {
-        const ONES: u64 = u64::MAX / 255;
+        /// Moves the lowest bit of each byte into the top byte.
+        const GATHER: u64 = 0x0102_0408_1020_4080;
         for put in &self.runs {
-            let numbers: &[u16; RUN] = numbers[put.item..].first_chunk().expect("a run lies within the block");
             let bytes = block[put.byte..].first_chunk_mut().expect("a run lies within the block");
-            let pieces = u64::from_le_bytes(numbers.map(|number| ((number ^ self.flip) >> put.lower) as u8));
-            *bytes = (u64::from_le_bytes(*bytes) | (pieces & (ONES * u64::from(put.mask))) << put.raise).to_le_bytes();
+            *bytes = (u64::from_le_bytes(*bytes) | self.pieces(put, numbers) << put.raise).to_le_bytes();
+        }
+        for put in &self.bytes {
+            block[put.byte] = (self.pieces(put, numbers).wrapping_mul(GATHER) >> 56) as u8;
         }
         self.write_each(block, |item| numbers[item]);
+    }
+
+    /// Those of [`RUN`] numbers, a byte each.
+    #[inline(always)]
+    fn pieces(&self, put: &Put, numbers: &[u16]) -> u64 {
+        let (numbers, mut pieces) = (&numbers[put.item..][..RUN], [0; RUN]);
+        for at in 0..RUN {
+            pieces[at] = ((numbers[at] ^ self.flip) >> put.lower & put.mask) as u8;
+        }
+        u64::from_le_bytes(pieces)
     }
 }
 
@@ -130,7 +153,7 @@ impl Packer {
     }
 
     pub fn pack(&self, groups: &[Group], codes: &[u16], out: &mut [u8]) {
-        let (kind, half) = (self.kind, |value| f16::from_f32(super::storable(value)).to_bits());
+        let (kind, half) = (self.kind, |value| finite_half(value).to_bits());
         out.fill(0);
         let (header, blocks) = out.split_at_mut(kind.row_header);
         if let Some((header, first)) = header.first_chunk_mut().zip(groups.first()) {

@@ -302,7 +302,10 @@ impl<L: Levels> Search<L> {
             let (step, offset) = (load(simd, steps, at), load(simd, offsets, at));
             let rounded = self.levels.nearest::<S, true>(simd, (load(simd, x, at) - offset) * inverse(step));
             store(rounded.level.mul_add(step, offset), x, at);
-            let found = rounded.code.to_array().map(|code| code as u16);
+            let mut found = [0; LANES];
+            for (found, code) in found.iter_mut().zip(rounded.code.as_array()) {
+                *found = *code as u16;
+            }
             match &mut codes[at..] {
                 rest if rest.len() < LANES => rest.copy_from_slice(&found[..rest.len()]),
                 rest => rest[..LANES].copy_from_slice(&found),

@@ -121,7 +121,7 @@ impl<const QUADS: usize> Trellis<QUADS> {
         let (matching, (from, to, most)) = (matching_step(&target.x) / group.d, self.reach);
         trials.clear();
         for sign in [1.0, -1.0].into_iter().take(if self.scales[0] < 0.0 { 2 } else { 1 }) {
-            let [one, other] = [from, to].map(|reach| self.nearest_scale(sign * matching / reach));
+            let (one, other) = (self.nearest_scale(sign * matching / from), self.nearest_scale(sign * matching / to));
             let count = (one.abs_diff(other) + 1).min(most);
             for place in spaced(one as f32, other as f32, count) {
                 let scale = self.scales[(place + 0.5) as usize];
