@@ -5,6 +5,7 @@
 
 use anyhow::{Context, Result, ensure};
 
+use super::kernels::HOPPER_EXPERTS;
 use super::layout::padded;
 use super::{Cuda, Kernel, Need, Specimen, random_tensor};
 use crate::backend::cpu::Cpu;
@@ -28,9 +29,10 @@ impl Cuda {
         let op = &program.steps[0].op;
         ensure!(target.kernels(program, op)? == kernels, "the specimen of a step has other kernels");
         let run = |device| Stepper { device: &device, program, batch, slab_bytes: usize::MAX / 2 }.step(0, inputs);
-        let found = run(self.unchecked())?;
+        let found = run(self.unchecked()).with_context(|| self.blame(&kernels, "cannot run"))?;
         let expected = run(Device::new("CPU", usize::MAX, Box::new(Cpu::new(Precision::F32, 1)?)))?;
-        compare(program, &found, &expected, tolerance(program, target.precision)).with_context(|| self.blame(&kernels))
+        let share = compare(program, &found, &expected, tolerance(program, target.precision));
+        share.with_context(|| self.blame(&kernels, "gives wrong results"))
     }
 
     /// Decodes seeded bytes of the matrix's type, and demands the CPU's bits.
@@ -40,7 +42,7 @@ impl Cuda {
         let runs = RowRuns { first: 17, length: 3, stride: 5, count: 2 };
         let small = Matrix { tensor, experts: 2, runs, transposed, scale: None, exact };
         let part = Part { experts: 0..2, outputs: 0..small.outputs(), matrix: small };
-        self.check_decoding(&part).with_context(|| self.blame(&[self.shared.target.decoder(matrix)]))
+        self.check_decoding(&part).with_context(|| self.blame(&[self.shared.target.decoder(matrix)], "fails"))
     }
 
     /// Decodes `part`, and demands the CPU's bits, rounded as operands are.
@@ -78,11 +80,12 @@ impl Cuda {
         Device::new(&self.shared.properties.name, usize::MAX, Box::new(Self { checks_first: false, ..self.clone() }))
     }
 
-    fn blame(&self, kernels: &[Kernel]) -> String {
+    fn blame(&self, kernels: &[Kernel], fault: &str) -> String {
         let names: Vec<_> = kernels.iter().map(|kernel| kernel.name).collect();
-        let gpu = &self.shared.properties;
+        let (gpu, other_kernel) = (&self.shared.properties, names.contains(&HOPPER_EXPERTS));
+        let way_out = if other_kernel { "--precision f16" } else { "-dev none" };
         format!(
-            "the kernel {} gives wrong results on the {} (sm_{}); please report this, and use -dev none meanwhile",
+            "the kernel {} {fault} on the {} (sm_{}); please report this, and use {way_out} meanwhile",
             names.join(" or "),
             gpu.name,
             gpu.architecture
