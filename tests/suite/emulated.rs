@@ -33,6 +33,14 @@ again! {
     accuracy::odd_shapes_and_optional_tensors_match_float64 on "86";
     engine::random_flags_give_the_same_bits_on_lfm2moe on "86";
     engine::a_non_finite_value_stops_the_run_or_spoils_only_its_sample on "86";
+    nan::a_bad_token_is_placed_replayed_and_stepped_over on "90";
+    nan::a_model_that_overflows_f16_scores_as_before_and_is_flagged on "90";
+    tasks::a_candidate_scores_as_it_would_alone_on_every_architecture on "90";
+    measurement::caches_round_keys_and_values on "86";
+    imatrix::parts_merge_to_the_whole_under_any_placement on "86";
+    compare::each_token_has_the_divergence_that_float64_gives on "86";
+    compare::a_model_against_itself_gives_exactly_zero on "90";
+    base_files::the_records_hold_the_log_probabilities_of_float64 on "86";
 }
 
 /// A folder with a small model that has experts, and a kernel cache of its own.
