@@ -9,7 +9,8 @@ const BANDS: usize = 8;
 const WORST_TOKENS: usize = 10;
 const CONTEXT_TOKENS: usize = 16;
 
-pub const HEADER: &str = "chunk             PPL               ln(PPL(Q)/PPL(base))          KL Divergence              Δp RMS            Same top p";
+pub const HEADER: &str = "chunk             PPL               ln(PPL(Q)/PPL(base))          \
+                          KL Divergence              Δp RMS            Same top p";
 
 /// The running values after a chunk.
 pub fn row(Compared { index, running, .. }: &Compared) -> String {
@@ -83,14 +84,15 @@ pub fn fields(
 ) -> serde_json::Map<String, Value> {
     let text =
         |ids: &[u32]| String::from_utf8_lossy(&Vec::from_iter(ids.iter().flat_map(|&id| piece(id)))).into_owned();
-    let side = |own: &Prediction| json!({ "probability": (-own.loss).exp(), "top": text(&[own.top]), "top_probability": own.top_probability });
+    let side = |Prediction { loss, top, top_probability }| json!({ "probability": (-loss).exp(), "top": text(&[top]), "top_probability": top_probability });
     let first = chunking.first_scored() + 1;
     let worst = |(chunk, at, pair): (usize, usize, &Pair)| {
         let (tokens, position) = (&tokens[chunking.offset(chunk)..], first + at);
+        let before = &tokens[position.saturating_sub(CONTEXT_TOKENS)..position];
         json!({
             "chunk": chunk + 1, "position": position, "kld": pair.kld, "token": tokens[position],
-            "text": text(&[tokens[position]]), "context": text(&tokens[position.saturating_sub(CONTEXT_TOKENS)..position]),
-            "base": side(&pair.base), "quant": side(&pair.tested),
+            "text": text(&[tokens[position]]), "context": text(before),
+            "base": side(pair.base), "quant": side(pair.tested),
         })
     };
     let Value::Object(mut fields) = json!(result.statistics()) else { unreachable!("a struct is an object") };

@@ -157,7 +157,7 @@ fn the_size_of_slabs_and_of_batches_does_not_change_the_bits() {
     let program = &Head::of(&base).beside(&other);
     let step = program.steps.iter().position(|step| matches!(step.op, Op::Contrast(_))).unwrap();
     let device = &Machine::cpu(Precision::Fine, 2).unwrap().device(0).unwrap();
-    // More rows than one block of the CPU's has.
+    // Four of these have more rows than one block of the CPU's.
     let sample = Batch::chunk(&Vec::from_iter((0..301).map(|at| at * 16)), 0);
     let last_rows = |copies, slab_bytes| {
         let batch = &Batch::pack(vec![&sample; copies]);
@@ -171,7 +171,7 @@ fn the_size_of_slabs_and_of_batches_does_not_change_the_bits() {
         let last = |value| outputs[&value][(copies - 1) * 300 * program.shape(value).width..].to_vec();
         program.steps[step].op.writes().into_iter().map(last).collect::<Vec<_>>()
     };
-    assert_eq!(last_rows(1, usize::MAX / 2), last_rows(2, 1));
+    assert_eq!(last_rows(1, usize::MAX / 2), last_rows(4, 1));
 }
 
 #[test]
@@ -219,13 +219,13 @@ fn placement_and_threads_do_not_change_the_bits() {
 fn memory_does_not_grow_with_context_times_vocabulary() {
     let folder = Folder::with(MODEL);
     widened("tiny-qwen2-Q8_0.gguf", 1 << 16).save(&folder.path("model.gguf"));
-    folder.write("text.txt", folder.read("text.txt").repeat(8));
+    folder.write("text.txt", folder.read("text.txt").repeat(12));
     let peak = |context: usize| {
         let run = compare(&folder, &format!("model.gguf -c {context} --chunks 1")).ends(0);
         number(&run.json, "/models/0/usage/devices/0/peak_bytes")
     };
-    let logits = (4 * (4096 - 1024) / 2) as f64 * 65536.0;
-    assert!(peak(4096) - peak(1024) < logits / 20.0);
+    let logits = (4 * (6144 - 2048) / 2) as f64 * 65536.0;
+    assert!(peak(6144) - peak(2048) < logits / 20.0);
 }
 
 /// Other engines round activations to 8 bits for a Q8_0 file alone, and report that as its error.

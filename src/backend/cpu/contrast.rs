@@ -15,7 +15,7 @@ use crate::simd::{exp, load, load_or, vectorized, vectors};
 
 /// Enough to give each thread whole tiles, and few enough that the waiting logits stay in the last-level cache.
 fn block_rows() -> usize {
-    512.max(64 * super::cores())
+    1024.max(64 * super::cores())
 }
 
 pub fn scratch_words(arithmetic: Arithmetic, op: &Contrast, rows: usize, slab: usize) -> usize {
@@ -25,9 +25,9 @@ pub fn scratch_words(arithmetic: Arithmetic, op: &Contrast, rows: usize, slab: u
     rows * stride(slab) + packed(&op.tested).max(packed(&op.base))
 }
 
-/// Whole cache lines, and one more, which keeps the rows out of each other's cache sets.
+/// What follows the waiting logits in scratch starts at a whole cache line.
 fn stride(slab: usize) -> usize {
-    slab.next_multiple_of(16) + 16
+    slab.next_multiple_of(16)
 }
 
 pub fn contrast(context: &Context, op: &Contrast) -> Result<()> {
@@ -41,14 +41,15 @@ pub fn contrast(context: &Context, op: &Contrast) -> Result<()> {
     let (waiting, gaps) = (Scattered::new(waiting), Scattered::new(&mut gaps));
     for first in (0..rows).step_by(block_rows()) {
         let block = first..rows.min(first + block_rows());
+        // Tile after tile, so that a task walks straight through memory. Both heads cut the columns alike.
         // SAFETY: one thread has all the columns of a row, and takes one piece at a time.
         let base_logits = |row: usize, columns: Range<usize>| unsafe {
-            waiting.piece((row - first) * stride + columns.start, columns.len())
+            waiting.piece(columns.start * block.len() + (row - first) * columns.len(), columns.len())
         };
         score_rows(context, &op.base, &weights[1..], block.clone(), scratch, |row, columns, logits| {
             base_logits(row, columns).copy_from_slice(logits);
         })?;
-        score_rows(context, &op.tested, &weights[..1], block, scratch, |row, columns, tested| {
+        score_rows(context, &op.tested, &weights[..1], block.clone(), scratch, |row, columns, tested| {
             // SAFETY: as above.
             let gap = unsafe { gaps.piece(row * Gap::WIDTH, Gap::WIDTH) };
             widen(&mut bytemuck::cast_slice_mut(gap)[0], base_logits(row, columns), tested);

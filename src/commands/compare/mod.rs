@@ -135,8 +135,7 @@ impl RunSettings {
 }
 
 impl Runner<'_> {
-    /// The mean KLD that a plan's arithmetic alone adds on SmolLM2-135M, if that has been measured. `benches/noise.rs` is
-    /// the method.
+    /// The mean KLD that a plan's arithmetic alone adds on SmolLM2-135M, where `benches/noise.rs` has measured it.
     pub fn noise_floor(&self, plan: &Plan) -> Option<f64> {
         let on_gpu = plan.devices().any(|device| self.machine.capacities()[device].gpu);
         (!on_gpu).then_some(match self.settings.hardware.precision {

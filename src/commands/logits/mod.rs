@@ -1,7 +1,7 @@
 //! llama.cpp's base files, which hold a 16-bit log-probability for every token at every scored position.
 //!
-//! Both ways, the model first runs as a [`Base`] does. Its head then runs again in waves of bounded size, while the file
-//! is written or read strictly front to back, so that it may be a pipe.
+//! Both ways, the model first runs as a [`Base`] does. Its head then runs again in waves of bounded size, while the
+//! file is written or read strictly front to back, so that it may be a pipe.
 
 mod record;
 mod rows;

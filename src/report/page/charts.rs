@@ -31,7 +31,8 @@ pub fn all(document: &Value, entries: &[Entry]) -> Markup {
     };
     let base = series("base", "base".into(), by_chunk(&document["base"], "ppl"));
     let running: Vec<_> = each(&|entry| by_chunk(entry.fields, "ppl")).into_iter().chain([base]).collect();
-    let legend = html! { p.legend { @for own in running.iter().filter(|own| !own.points.is_empty()) { span class=(own.colour) { (own.name) } } } };
+    let drawn = running.iter().filter(|own| !own.points.is_empty());
+    let legend = html! { p.legend { @for own in drawn { span class=(own.colour) { (own.name) } } } };
 
     let is_large = entries.iter().any(|entry| value(&entry.file["bytes"]) > 2048.0 * MIB);
     let (unit, size) = if is_large { (1024.0 * MIB, "size, GiB") } else { (MIB, "size, MiB") };
@@ -44,13 +45,14 @@ pub fn all(document: &Value, entries: &[Entry]) -> Markup {
     let band = |own: &Value| [(value(&own["first"]) + value(&own["last"])) / 2.0, value(&own["kld"])];
     let positions = each(&|entry| items(&entry.fields["kld_by_position"]).iter().map(band).collect());
     let losses = if document["base"].is_null() { each(&|entry| by_chunk(entry.fields, "nll")) } else { vec![] };
+    let mean = Axis::Log("mean KLD");
     html! {
         @if entries.len() > 1 || document["base"]["chunks"].is_array() { (legend) }
         div.plots {
-            (plot("KL divergence against size", [Axis::Linear(size), Axis::Log("mean KLD")], sizes))
+            (plot("KL divergence against size", [Axis::Linear(size), mean], sizes))
             (plot("KL divergence of a token", [Axis::Log("KLD"), Axis::FromZero("% of tokens")], each(&distribution)))
             (plot("Running perplexity", [Axis::Count("chunk"), Axis::Linear("perplexity")], running))
-            (plot("KL divergence by position", [Axis::Count("position in the chunk"), Axis::Log("mean KLD")], positions))
+            (plot("KL divergence by position", [Axis::Count("position in the chunk"), mean], positions))
             (plot("Loss of each chunk", [Axis::Count("chunk"), Axis::Linear("nats a token")], losses))
         }
     }

@@ -10,8 +10,10 @@ use crate::report::comparison::{Entry, items, text};
 use crate::report::printable;
 
 const WIDTH: f64 = 1120.0;
-const LABELS: f64 = 150.0;
-const ROW: f64 = 17.0;
+const LABELS: f64 = 130.0;
+/// Maps of up to this many layers stand side by side.
+const FEW_LAYERS: u64 = 48;
+const ROW: f64 = 15.0;
 /// An unknown architecture may give each tensor a role of its own. The worst are shown.
 const MOST_ROLES: usize = 48;
 /// From the least error to the most.
@@ -73,6 +75,9 @@ pub fn all(entries: &[Entry]) -> Markup {
         let [low, high] = [best, worst].map(measure.shade);
         let fill = |value| colour(((measure.shade)(value) - low) / (high - low).max(1e-9));
         let ramp = Vec::from_iter((0..RAMP.len()).map(|at| colour(at as f64 / (RAMP.len() - 1) as f64))).join(",");
+        let is_short = |(tensor, _): &(&Value, f64)| tensor["layer"].as_u64().is_none_or(|layer| layer < FEW_LAYERS);
+        let in_pairs = maps.len() > 1 && maps.iter().all(|(_, cells)| cells.iter().all(is_short));
+        let width = if in_pairs { WIDTH / 2.0 } else { WIDTH };
         Some(html! {
             section {
                 h2 { (measure.title) }
@@ -80,14 +85,18 @@ pub fn all(entries: &[Entry]) -> Markup {
                     (measure.show(best)) span.ramp style={ "background:linear-gradient(90deg," (ramp) ")" } {}
                     (measure.show(worst)) ". Tensors that are the same in both files are left blank."
                 }
-                @for (entry, cells) in &maps { h3 { (printable(&entry.name)) } (map(measure, cells, &fill)) }
+                div.plots[in_pairs] {
+                    @for (entry, cells) in &maps {
+                        div { h3 { (printable(&entry.name)) } (map(measure, cells, width, &fill)) }
+                    }
+                }
             }
         })
     };
     html! { @for section in MEASURES.iter().filter_map(section) { (section) } }
 }
 
-fn map(measure: &Measure, cells: &[(&Value, f64)], fill: &dyn Fn(f64) -> String) -> Markup {
+fn map(measure: &Measure, cells: &[(&Value, f64)], whole_width: f64, fill: &dyn Fn(f64) -> String) -> Markup {
     let mut roles = BTreeSet::new();
     // The tensors come the worst first.
     for (tensor, _) in cells {
@@ -97,12 +106,13 @@ fn map(measure: &Measure, cells: &[(&Value, f64)], fill: &dyn Fn(f64) -> String)
     }
     let rows: BTreeMap<_, _> = roles.into_iter().zip(0u32..).map(|(role, at)| (role, f64::from(at) * ROW)).collect();
     let layers: BTreeSet<_> = cells.iter().map(|(tensor, _)| tensor["layer"].as_u64()).collect();
-    let width = ((WIDTH - LABELS) / layers.len() as f64).min(40.0);
+    let width = ((whole_width - LABELS) / layers.len() as f64).floor().clamp(2.0, 40.0);
     let columns: BTreeMap<_, _> =
-        layers.into_iter().zip(0u32..).map(|(layer, at)| (layer, (LABELS + f64::from(at) * width).round())).collect();
+        layers.into_iter().zip(0u32..).map(|(layer, at)| (layer, LABELS + f64::from(at) * width)).collect();
     let (bottom, every) = (rows.len() as f64 * ROW, (24.0 / width).ceil() as u64);
+    let right = whole_width.max(LABELS + columns.len() as f64 * width);
     html! {
-        svg.heat viewBox={ "0 0 " (WIDTH) " " (bottom + 16.0) } role="img" aria-label=(measure.title) {
+        svg.heat viewBox={ "0 0 " (right) " " (bottom + 16.0) } role="img" aria-label=(measure.title) {
             @for (role, top) in &rows { text x=(LABELS - 8.0) y=(top + 12.0) text-anchor="end" { (printable(role)) } }
             text x=(LABELS - 8.0) y=(bottom + 12.0) text-anchor="end" { "layer" }
             @for (layer, left) in &columns {
@@ -112,8 +122,9 @@ fn map(measure: &Measure, cells: &[(&Value, f64)], fill: &dyn Fn(f64) -> String)
             }
             @for &(tensor, value) in cells {
                 @if let Some(top) = rows.get(text(&tensor["role"])) {
-                    rect x=(columns[&tensor["layer"].as_u64()]) y=(top) width=((width - 1.5).round().max(1.0)) height=(ROW - 1.5) rx="2" fill=(fill(value)) {
-                        title { (printable(text(&tensor["name"]))) " (" (text(&tensor["quant_type"])) "): " (measure.show(value)) }
+                    @let (left, name) = (columns[&tensor["layer"].as_u64()], printable(text(&tensor["name"])));
+                    rect x=(left) y=(top) width=(width - 1.0) height=(ROW - 1.0) fill=(fill(value)) {
+                        title { (name) " (" (text(&tensor["quant_type"])) "): " (measure.show(value)) }
                     }
                 }
             }

@@ -65,8 +65,10 @@ fn table(table: &Table) -> Markup {
     html! {
         section {
             h2 { (table.title) }
-            div.scroll { table {
-                thead { tr { @for (at, cell) in table.header.iter().enumerate() { th.number[is_number(at)] { (cell) } } } }
+            div.scroll { table.dense[table.header.len() > 12] {
+                thead {
+                    tr { @for (at, cell) in table.header.iter().enumerate() { th.number[is_number(at)] { (cell) } } }
+                }
                 tbody {
                     @for row in &table.rows {
                         tr { @for (at, cell) in row.iter().enumerate() { td.number[is_number(at)] { (cell) } } }

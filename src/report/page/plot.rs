@@ -124,6 +124,7 @@ pub fn plot(title: &str, [x, y]: [Axis; 2], mut series: Vec<Series>) -> Markup {
                 text x=(middle(&ACROSS)) y=(HEIGHT - 5.0) text-anchor="middle" { (x.axis.label()) }
                 text x=(-middle(&UPWARDS)) y="11" transform="rotate(-90)" text-anchor="middle" { (y.axis.label()) }
                 @for own in &series { g class=(own.colour) { (marks(own, &x, &y)) } }
+                (labels(&series, &x, &y))
             }
         }
     }
@@ -136,12 +137,35 @@ fn marks(series: &Series, x: &Scale, y: &Scale) -> Markup {
         return html! { polyline points=(points) { title { (series.name) } } };
     };
     let (left, top) = (x.at(across), y.at(up));
-    let (offset, anchor) = if left > 0.7 * WIDTH { (-9, "end") } else { (9, "start") };
     html! {
         @if let Some([low, high]) = series.interval { line x1=(left) x2=(left) y1=(y.at(low)) y2=(y.at(high)) {} }
         circle cx=(left) cy=(top) r="4.5" { title { (series.name) ": " (number(up)) } }
-        @if let Some(label) = &series.label { text.label x=(left) y=(top) dx=(offset) dy="4" text-anchor=(anchor) { (label) } }
     }
+}
+
+/// Puts each label on the side of its dot where it covers the fewest others.
+fn labels(series: &[Series], x: &Scale, y: &Scale) -> Markup {
+    const CHARACTER: f64 = 7.0;
+    const LINE: f64 = 12.0;
+    let dots =
+        series.iter().filter_map(|own| Some((own.label.as_ref()?, x.at(own.points[0][0]), y.at(own.points[0][1]))));
+    // Each is a middle and a width.
+    let mut taken: Vec<_> = dots.clone().map(|(_, left, top)| [left, top, LINE]).collect();
+    let mut placed = vec![];
+    for (label, left, top) in dots {
+        let width = CHARACTER * label.chars().count() as f64;
+        let (aside, within) = (width / 2.0 + 8.0, left.max(ACROSS.start + width / 2.0).min(WIDTH - width / 2.0));
+        let places = [[left + aside, top], [left - aside, top], [within, top + LINE + 2.0], [within, top - LINE - 2.0]];
+        let cost = |&[left, top]: &[f64; 2]| {
+            let covers =
+                |other: &&[f64; 3]| (left - other[0]).abs() < (width + other[2]) / 2.0 && (top - other[1]).abs() < LINE;
+            (left - width / 2.0 < ACROSS.start || left + width / 2.0 > WIDTH, taken.iter().filter(covers).count())
+        };
+        let [left, top] = places.into_iter().min_by_key(cost).expect("there are places");
+        taken.push([left, top, width]);
+        placed.push((label, left.round(), top.round()));
+    }
+    html! { @for (label, left, top) in placed { text.label x=(left) y=(top) dy="4" text-anchor="middle" { (label) } } }
 }
 
 #[cfg(test)]
