@@ -238,8 +238,9 @@ fn rounding_is_not_blamed_on_a_quant() {
         expanded.change_values(&name, |_| {});
     }
     expanded.save(&folder.path("expanded.gguf"));
-    let run =
-        compare(&folder, "quant.gguf expanded.gguf").ends(0).prints("(--precision fine). Its noise floor, measured");
+    let run = compare(&folder, "quant.gguf expanded.gguf -dev none")
+        .ends(0)
+        .prints("(--precision fine). Its noise floor, measured");
     assert!(number(&run.json, "/settings/noise_floor") <= 1e-5);
     let exact = number(&compare(&folder, "quant.gguf --precision f32").ends(0).json, "/models/0/kld/mean");
     for model in 0..2 {
