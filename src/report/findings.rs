@@ -1,10 +1,14 @@
 //! What the checks and the gates said of each model, gathered from a JSON document for the pages.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 
 use super::comparison::{entries, file_name, items, text};
 use super::printable;
 use super::text::printable_lines;
+
+const ZEROS: &str = "some weights are zero, as they may be in a sound model";
 
 pub(super) struct Remark {
     /// The model failed. Otherwise its publisher should only know.
@@ -26,6 +30,9 @@ pub(super) fn remarks(document: &Value) -> Vec<Remark> {
     let others = entries.iter().map(|entry| (format!("{either}{}", entry.name), entry.fields));
     let models = [(base.0.to_owned(), base.1)].into_iter().chain(others);
     let mut remarks: Vec<_> = models.flat_map(|(name, fields)| of_model(&name, fields)).collect();
+    // Quants inherit their base's zero rows, which one remark can tell of.
+    let mut told = HashSet::new();
+    remarks.retain(|remark| !remark.headline.ends_with(ZEROS) || told.insert(remark.details.clone()));
     remarks.sort_by_key(|remark| !remark.is_grave);
     remarks
 }
@@ -53,7 +60,7 @@ fn of_model(name: &str, fields: &Value) -> Vec<Remark> {
     };
     let zeros = |own: &Value| {
         let what = text(&own["problem"]);
-        matches!(what, "dead_experts" | "zero_rows")
+        (matches!(what, "dead_experts" | "zero_rows") && fields["status"] != "fault")
             .then(|| format!("{}, {}: {}\n", text(&own["tensor"]), what.replace('_', " "), own["count"]))
     };
     let clamped = fields["clamped_targets"].as_u64().filter(|&count| count > 0);
@@ -63,10 +70,7 @@ fn of_model(name: &str, fields: &Value) -> Vec<Remark> {
             "values pass 65504, so an engine that holds them in F16 will give NaN",
             items(&fields["f16_overflows"]).iter().map(overflow).collect(),
         ),
-        (
-            "some weights are zero, as they may be in a sound model",
-            items(&fields["findings"]).iter().filter_map(zeros).collect(),
-        ),
+        (ZEROS, items(&fields["findings"]).iter().filter_map(zeros).collect()),
         ("the base's perplexity is too low", clamped.unwrap_or_default()),
     ];
     let warnings = warnings.into_iter().filter(|(_, details): &(_, String)| !details.is_empty());
