@@ -19,6 +19,8 @@ use crate::program::{Batch, Op, Program, RowSet};
 
 /// From here on, rounding may decide whether a value overflows F16.
 const NEAR_F16_MAX: f32 = 0.98 * F16_MAX;
+/// No value of a working model comes near this.
+const RUNAWAY: f32 = 1e10;
 
 pub struct Replay<'a> {
     pub scene: Scene<'a>,
@@ -75,22 +77,20 @@ impl Replay<'_> {
         // What comes after a feed also rests on another model's values.
         let is_later_feed = |step: &usize| matches!(program.steps[*step].op, Op::Feed(_));
         let end = (failure.step..program.steps.len()).find(is_later_feed).unwrap_or(program.steps.len());
-        let (exact, mut true_peak) = (Witness::new(Precision::F32, self.hardware)?, 0.0);
+        let (exact, mut peaks) = (Witness::new(Precision::F32, self.hardware)?, vec![0.0; end]);
         let in_f32 = self.walk(end, |step, values| {
             let stepped = match &program.steps[step].op {
                 // A cache type is a choice of precision too.
                 Op::Round(_) => Stepped::default(),
                 _ => exact.stepper(program, batch).step(step, values)?,
             };
-            if step == failure.step {
-                true_peak = peak(&stepped);
-            }
+            peaks[step] = peak(&stepped);
             Ok(stepped)
         })?;
         if let Some(failure) = in_f32 {
-            return Ok(self.model(&failure));
+            return Ok(self.model(&failure, &peaks));
         }
-        self.overflow(&failure, true_peak, &witness)
+        self.overflow(&failure, peaks[failure.step], &witness)
     }
 
     fn fault_at(&self, step: usize, row: usize) -> Fault {
@@ -156,7 +156,8 @@ impl Replay<'_> {
             RowSet::Scored => self.batch().scored.iter().position(|own| own.row == failure.row).unwrap_or(0),
         };
         let culprit = culprit(program, op, row, &failure.inputs, &failure.outputs);
-        let constant = op.constants().into_iter().find_map(|id| program.constants[id.0].tensor());
+        let mut constants = op.constants().into_iter().filter_map(|id| program.constants[id.0].tensor());
+        let constant = constants.find(|tensor| largest(&tensor.to_f32()) > NEAR_F16_MAX);
         if let Some(tensor) = culprit.as_ref().map(|own| &own.matrix.tensor).or(constant) {
             fault.evidence.push(("tensor", format!("{} ({})", tensor.name.escape_debug(), tensor.kind.name)));
             (fault.tensor, fault.expert) = (Some(tensor.name.clone()), culprit.as_ref().and_then(|own| own.expert));
@@ -165,17 +166,22 @@ impl Replay<'_> {
         (fault, culprit.map(|own| own.weight), inputs.map(|value| largest(&failure.inputs[&value])).fold(0.0, f32::max))
     }
 
-    fn model(&self, failure: &Failure) -> Fault {
+    /// `peaks` has each step's largest magnitude.
+    fn model(&self, failure: &Failure, peaks: &[f32]) -> Fault {
         let (fault, weight, input) = self.located(failure);
         let weight = weight.map_or(String::new(), |weight| format!(", and its weights {}", magnitude(weight)));
         let evidence = [
             "the stored weights are finite, and the result is not, even in F32 on the CPU".into(),
             format!("the op's input is finite, and reaches {}{weight}", magnitude(input)),
         ];
+        let origin = self.program().steps[..failure.step].iter().zip(peaks).find(|&(_, &peak)| peak > RUNAWAY);
+        let origin = origin.map(|(step, &peak)| {
+            format!("values first run away in {}, where they reach {}", place(step.name, step.layer), magnitude(peak))
+        });
         let advice = "The model itself diverges, so no precision or device will help. Score the file that it was made \
                       from; if that is finite, `gperplexity diff` shows which tensors differ. Check any --override-kv \
                       and rope flags too.";
-        fault.blaming(Cause::Model, evidence, advice.into())
+        fault.blaming(Cause::Model, evidence.into_iter().chain(origin), advice.into())
     }
 
     fn overflow(&self, failure: &Failure, true_peak: f32, witness: &Witness) -> Result<Fault> {

@@ -241,6 +241,8 @@ fn finite_weights_that_diverge_in_f32_are_the_models_fault() {
         let run = folder.score(&format!("--precision {precision}"));
         run.blames("model", json!({ "layer": 1, "op": "moe.up", "expert": 3, "chunk": 1 })).says("even in F32");
     }
+    let run = Folder::rescaled(DENSE, &[("blk.0.ffn_down.weight", 1e25)]).score("");
+    run.blames("model", json!({ "layer": 1, "op": "attn.norm", "tensor": null })).says("run away in ffn.down, layer 0");
 }
 
 #[test]
