@@ -113,7 +113,7 @@ fn options_rank_as_in_llama_quantize() {
             assert_same_plan(&folder, &peer, &format!("{options} {rest}"));
         }
     }
-    for other in ["gemma4", "qwen2", "qwen3moe", "lfm2", "deepseek2-lite", "qwen35-merged"] {
+    for other in ["gemma4", "qwen2", "qwen3moe", "lfm2", "deepseek2-lite", "qwen35"] {
         let path = model(&format!("tiny-{other}-Q8_0.gguf"));
         assert_same_plan(&folder, &peer, &format!("'{}' q3_k", path.display()));
     }
