@@ -123,7 +123,17 @@ pub fn prefetch(_address: *const f32) {
     }
 }
 
-/// The same for all of a slice, or for none if there is none.
+/// The same for the first-level cache.
+#[inline(always)]
+pub fn prefetch_near(_address: *const f32) {
+    // SAFETY: as above.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+}
+
+/// [`prefetch`] for all of a slice, or for none if there is none.
 #[inline(always)]
 pub fn prefetch_all(values: Option<&[f32]>) {
     values.unwrap_or_default().chunks(LANES).for_each(|line| prefetch(line.as_ptr()));

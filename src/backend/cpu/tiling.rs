@@ -8,7 +8,7 @@ use super::memory::Local;
 use super::team::Team;
 use super::tile::ROWS;
 use super::weights::Weights;
-use crate::simd::prefetch_all;
+use crate::simd::{prefetch_all, prefetch_near, vectors};
 
 const TILE_ROWS: usize = 128;
 /// Divides the vocabulary step, so that the head's sums fall into the same groups for any slab.
@@ -94,7 +94,7 @@ impl Tiling<'_> {
         let tasks = pieces.flat_map(|(run, packed)| run.slots.chunks(rows).zip(packed.chunks_mut(rows * size)));
         self.team.each(tasks, |(slots, packed)| {
             for (index, (&slot, row)) in slots.iter().zip(packed.chunks_mut(size)).enumerate() {
-                prefetch_all(slots.get(index + 1).map(|&next| (self.input)(next)));
+                prefetch_all(slots.get(index + 2).map(|&next| (self.input)(next)));
                 layout.pack_row((self.input)(slot), row);
             }
         });
@@ -158,7 +158,10 @@ impl Tiling<'_> {
                 let job = Multiplication::new(left, right, sums, stride);
                 kernel.multiply(Multiplication { destinations: &destinations, ..job });
             }
-            for (&slot, sums) in slots.iter().zip(sums.chunks_mut(stride)) {
+            for (index, (&slot, sums)) in slots.iter().zip(sums.chunks_mut(stride)).enumerate() {
+                if let Some(later) = destinations.get(index + 3) {
+                    vectors(columns.len()).for_each(|column| prefetch_near(later.wrapping_add(column)));
+                }
                 let (first, second) = sums.split_at_mut(padded);
                 let second = &mut second[..(matrices.len() - 1) * columns.len()];
                 (self.finish)(slot, columns.clone(), [&mut first[..columns.len()], second]);
