@@ -19,9 +19,12 @@ static TOOLKIT: LazyLock<PathBuf> = LazyLock::new(|| {
     let hash = xxhash_rust::xxh3::xxh3_64(&files.iter().flat_map(|file| fs::read(file).unwrap()).collect::<Vec<_>>());
     let toolkit = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("emulator-{hash:x}"));
     let build = toolkit.join("lib");
+    fs::create_dir_all(build.join("kernels")).unwrap();
+    // Some runners give each test a process of its own.
+    let lock = fs::File::create(toolkit.join("lock")).unwrap();
+    lock.lock().unwrap();
     _ = fs::remove_dir_all(toolkit.join("cache"));
     if !build.join(LIBRARIES[2]).exists() {
-        fs::create_dir_all(build.join("kernels")).unwrap();
         // One unit reads the standard headers once.
         let units = files.iter().filter(|file| file.extension().unwrap() == "cpp");
         let mut compiler = Command::new("g++");

@@ -170,7 +170,7 @@ mod tests {
 
     #[test]
     fn exp_is_accurate_over_its_range_and_keeps_nan() {
-        let inputs: Vec<f32> = (-87_000..87_000).map(|step| step as f32 * 1e-3).collect();
+        let inputs: Vec<f32> = (-87_000..87_000).map(|step| step as f32 / 1e3).collect();
         let mut found = inputs.clone();
         exponentiate(&mut found, 0.0, 1.0);
         for (x, y) in inputs.iter().zip(found) {
