@@ -1,7 +1,6 @@
 //! Perplexities and single losses against references that share no code with the engine.
 
 use std::path::Path;
-use std::process::Command;
 
 use serde_json::Value;
 
@@ -84,11 +83,8 @@ fn smollm2_matches_llama_cpp() {
     let folder = Folder::with("tiny-qwen2-Q8_0.gguf");
     for kind in ["BF16", "Q8_0", "Q4_K_M"] {
         let path = models.join(format!("smollm2-{kind}.gguf"));
-        let mut command = Command::new(peer.join("llama-perplexity"));
-        command.arg("-m").arg(&path).arg("-f").arg(&wiki).args("--chunks 2 -ctk f32 -ctv f32 -fa off".split(' '));
-        let output = command.output().unwrap();
-        let log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        let expected = log.split_once("Final estimate: PPL = ").expect(&log).1.split(' ').next().unwrap();
+        let output = folder.llama_perplexity(&peer, &format!("-m {path:?} -f {wiki:?} --chunks 2"));
+        let expected = output.split_once("[2]").expect(&output).1.split(',').next().unwrap();
         for (precision, tolerance) in [("f32", 2e-4), ("auto", 2e-3)] {
             let run = score(&folder, &path, &wiki, &format!("--chunks 2 --precision {precision}")).0;
             assert_near(run.ppl(), expected.parse().unwrap(), tolerance, &format!("{kind} at {precision}"));
