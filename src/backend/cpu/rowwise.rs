@@ -1,11 +1,14 @@
 //! The operations that do a little arithmetic on each row.
 
 use anyhow::Result;
+use fearless_simd::f32x16;
+use fearless_simd::prelude::*;
 
 use super::context::Context;
-use super::memory::{self, Local, Scattered};
+use super::memory::{self, Scattered};
 use super::vector;
 use crate::program::{Activation, Conv, Embed, Function, Norm, Pairing, Pointwise, Rms, Rope, Value};
+use crate::simd::{load, store, vectorized, vectors};
 
 pub fn embed(context: &Context, op: &Embed) -> Result<()> {
     let (table, (_, index)) = (memory::read::<f32>(&context.call.weights[0])?, context.call.batch.distinct_tokens());
@@ -99,22 +102,45 @@ pub fn conv(context: &Context, op: &Conv) -> Result<()> {
     context.each_row(op.output, |row, out| {
         let sequence = &batch.sequences[batch.sequences.partition_point(|sequence| sequence.rows.end <= row)];
         let position = sequence.prefix.len() + row - sequence.rows.start;
-        let mut gated = Local::new(out.len());
-        out.fill(0.0);
-        for (taps, source) in by_distance.iter().zip((0..=position).rev().map(|position| sequence.row_at(position))) {
-            let mut values = input.row(source);
-            if let Some(before) = &before {
-                gated.copy_from_slice(values);
-                vector::scale(&mut gated, 1.0, Some(before.row(source)));
-                values = &gated;
-            }
-            vector::add_product(out, values, taps);
-        }
-        if let Some(activation) = op.activation {
-            vector::activate(out, activation);
-        }
-        if let Some(after) = &after {
-            vector::scale(out, 1.0, Some(after.row(row)));
-        }
+        let sources = (0..=position).rev().map(|position| sequence.row_at(position));
+        let taps: Vec<_> = by_distance
+            .iter()
+            .zip(sources)
+            .map(|(weights, row)| Tap {
+                weights,
+                input: input.row(row),
+                before: before.as_ref().map(|before| before.row(row)),
+            })
+            .collect();
+        convolve(&taps, op.activation, after.as_ref().map(|after| after.row(row)), out);
     })
+}
+
+/// One earlier row's part in a convolution.
+struct Tap<'a> {
+    weights: &'a [f32],
+    input: &'a [f32],
+    before: Option<&'a [f32]>,
+}
+
+vectorized! {
+    fn convolve(simd; taps: &[Tap], activation: Option<Activation>, after: Option<&[f32]>, out: &mut [f32]) {
+        for at in vectors(out.len()) {
+            let mut sum = f32x16::splat(simd, 0.0);
+            for tap in taps {
+                let mut x = load(simd, tap.input, at);
+                if let Some(before) = tap.before {
+                    x *= load(simd, before, at);
+                }
+                sum = x.mul_add(load(simd, tap.weights, at), sum);
+            }
+            if let Some(activation) = activation {
+                sum = vector::activated(simd, sum, activation);
+            }
+            if let Some(after) = after {
+                sum *= load(simd, after, at);
+            }
+            store(sum, out, at);
+        }
+    }
 }

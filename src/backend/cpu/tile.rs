@@ -13,7 +13,8 @@ use crate::simd::{LANES, unrolled};
 
 pub const ROWS: usize = 4;
 /// Of each 16 words, this many are folded with the one 8 later. The rest are multiplied plainly, to keep all pipes busy.
-pub const FOLDED: usize = 6;
+pub const FOLDED: usize = 5;
+const UNFOLDED: [usize; LANES - 2 * FOLDED] = [5, 6, 7, 13, 14, 15];
 
 pub const FLOATS: u8 = 0;
 pub const INTEGERS: u8 = 1;
@@ -35,12 +36,8 @@ pub fn products<S: Simd, const WIDTH: usize, const USED: usize, const METHOD: u8
     for (((first, second), (third, fourth)), right) in steps.zip(right) {
         let left = [first, second, third, fourth];
         if METHOD == WINOGRAD {
-            unrolled!(word in [0, 6, 1, 7, 2, 3, 14, 4, 15, 5] {
-                match word < FOLDED {
-                    true => folded(simd, left, right, word, &mut sums),
-                    false => plain::<S, WIDTH, USED, METHOD>(simd, left, right, word, &mut sums),
-                }
-            });
+            unrolled!(word in [0, 1, 2, 3, 4] { mixed(simd, left, right, word, &mut sums) });
+            plain::<S, WIDTH, USED, METHOD>(simd, left, right, UNFOLDED[FOLDED], &mut sums);
         } else {
             for quad in 0..LANES / 4 {
                 unrolled!(word in [0, 1, 2, 3] { plain::<S, WIDTH, USED, METHOD>(simd, left, right, 4 * quad + word, &mut sums) });
@@ -70,22 +67,28 @@ fn plain<S: Simd, const WIDTH: usize, const USED: usize, const METHOD: u8>(
     });
 }
 
+/// One folded pair of words and one plain word, instruction by instruction in turn. Of the orders tried on Zen 5, this
+/// shares the pipes best.
 #[inline(always)]
-fn folded<S: Simd, const WIDTH: usize, const USED: usize>(
+fn mixed<S: Simd, const WIDTH: usize, const USED: usize>(
     simd: S,
     left: [&[f32; LANES]; ROWS],
     right: &[Line<WIDTH>; LANES],
     word: usize,
     sums: &mut [[f32x16<S>; USED]; ROWS],
 ) {
-    let partner = word + LANES / 2;
+    let words = [word, word + LANES / 2, UNFOLDED[word]];
     unrolled!(row < ROWS {
-        let a: i16x32<S> = f32x16::splat(simd, left[row][word]).bitcast();
-        let b: i16x32<S> = f32x16::splat(simd, left[row][partner]).bitcast();
+        let other = (row + ROWS / 2) % ROWS;
+        let a: i16x32<S> = f32x16::splat(simd, left[row][words[0]]).bitcast();
+        let b: i16x32<S> = f32x16::splat(simd, left[row][words[1]]).bitcast();
+        let e: i16x32<S> = f32x16::splat(simd, left[other][words[2]]).bitcast();
         unrolled!(vector < USED {
-            let c: i16x32<S> = f32x16::load_array_ref(simd, &right[word][vector]).bitcast();
-            let d: i16x32<S> = f32x16::load_array_ref(simd, &right[partner][vector]).bitcast();
+            let c: i16x32<S> = f32x16::load_array_ref(simd, &right[words[0]][vector]).bitcast();
+            let d: i16x32<S> = f32x16::load_array_ref(simd, &right[words[1]][vector]).bitcast();
+            let f: i16x32<S> = f32x16::load_array_ref(simd, &right[words[2]][vector]).bitcast();
             sums[row][vector] = add_products(sums[row][vector].bitcast(), a + d, b + c).bitcast();
+            sums[other][vector] = add_products(sums[other][vector].bitcast(), e, f).bitcast();
         });
     });
 }

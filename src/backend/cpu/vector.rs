@@ -64,19 +64,6 @@ vectorized! {
         }
     }
 
-    /// `sum += x * y`.
-    pub fn add_product(simd; sum: &mut [f32], x: &[f32], y: &[f32]) {
-        for at in vectors(sum.len()) {
-            store(load(simd, x, at).mul_add(load(simd, y, at), load(simd, sum, at)), sum, at);
-        }
-    }
-
-    pub fn activate(simd; x: &mut [f32], activation: Activation) {
-        for at in vectors(x.len()) {
-            store(activated(simd, load(simd, x, at), activation), x, at);
-        }
-    }
-
     /// `x *= activation(gate)`.
     pub fn gate(simd; x: &mut [f32], gate: &[f32], activation: Activation) {
         for at in vectors(x.len()) {
