@@ -187,8 +187,10 @@ fn smollm2_matches_llama_cpp_and_each_reads_the_file_of_the_other() {
     let (text, theirs) = (format!("-f {wiki:?} -c 128 --chunks 2"), format!("{:?}", peer.join("llama-perplexity")));
     let run = |program: &str, kind: &str, base: &str| {
         let line = format!("{program} -m {} {text} --kl-divergence-base {base}", file(kind));
-        let end = if base.ends_with("--kl-divergence") { "%\n\n\n" } else { "\n\n" };
-        if program.starts_with(&theirs) { folder.whole_output(&line, end) } else { folder.script(&line).ends(0).stdout }
+        match base.ends_with("--kl-divergence") {
+            true => folder.whole_output(&line, |output| output.contains("Same top p:")),
+            false => folder.script(&line).ends(0).stdout,
+        }
     };
     run(&theirs, "BF16", "theirs.dat");
     run("gperplexity", "BF16", "ours.dat");

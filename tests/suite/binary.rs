@@ -81,14 +81,13 @@ impl Folder {
     /// otherwise.
     pub fn llama_perplexity(&self, programs: &Path, arguments: &str) -> String {
         let line = format!("'{}/llama-perplexity' -ctk f32 -ctv f32 -fa off -t 1 {arguments}", programs.display());
-        self.whole_output(&line, "\n\n")
+        self.whole_output(&line, |output| output.ends_with("\n\n"))
     }
 
-    /// On a busy machine `llama-perplexity` exits before its last lines are written, so `line` is run until its
-    /// output has this `end`.
-    pub fn whole_output(&self, line: &str, end: &str) -> String {
+    /// On a busy machine `llama-perplexity` exits before its last lines are written, so `line` is run until they are.
+    pub fn whole_output(&self, line: &str, is_whole: fn(&str) -> bool) -> String {
         let mut outputs = (0..50).map(|_| self.script(line).ends(0).stdout);
-        outputs.find(|output| output.ends_with(end)).unwrap_or_else(|| panic!("{line} never gave a whole result"))
+        outputs.find(|output| is_whole(output)).unwrap_or_else(|| panic!("{line} never gave a whole result"))
     }
 
     /// Scores four short chunks of the text. Later flags replace earlier ones.

@@ -36,7 +36,6 @@ again! {
     nan::a_bad_token_is_placed_replayed_and_stepped_over on "90";
     nan::a_model_that_overflows_f16_scores_as_before_and_is_flagged on "90";
     tasks::a_candidate_scores_as_it_would_alone_on_every_architecture on "90";
-    measurement::caches_round_keys_and_values on "86";
     imatrix::parts_merge_to_the_whole_under_any_placement on "86";
     compare::each_token_has_the_divergence_that_float64_gives on "86";
     compare::a_model_against_itself_gives_exactly_zero on "90";

@@ -262,7 +262,14 @@ fn a_bad_token_is_placed_replayed_and_stepped_over() {
     let awkward = "it's $(touch owned) \"a\"\n.txt";
     std::fs::copy(folder.path("text.txt"), folder.path(awkward)).unwrap();
     for devices in ["", "--virtual-devices 4"] {
-        let run = folder.score(&format!("--chunks 8 -f it*.txt {devices}")).blames("weights", place.clone());
+        let (run, mut place) = (folder.score(&format!("--chunks 8 -f it*.txt {devices}")), place.clone());
+        // Of several devices, the one with the later chunk may get there first.
+        let later = holders(&token)[1];
+        if !devices.is_empty() && run.json["fault"]["chunk"] == later {
+            (place["chunk"], place["token"]) =
+                (json!(later), json!(chunks[later - 1].iter().position(|&id| id == token)));
+        }
+        let run = run.blames("weights", place);
         let (command, fault) = (run.json["replay"].as_str().unwrap().to_owned(), run.json["fault"].clone());
         run.says(&command);
         let again = folder.script(&format!("{command} --json out.json")).blames("weights", fault);

@@ -77,7 +77,7 @@ fn a_candidate_scores_as_it_would_alone_on_every_architecture() {
         // Longer than Gemma's window and the delta net's blocks.
         let context = "The river runs through the town and past the old mill . ".repeat(9) + STORIES[0].0;
         let file = multiple_choice(&[(STORIES[1].0, &STORIES[1].1, 0), (&context, &STORIES[0].1, 0)]);
-        let run = take(&Folder::with(&name), file, "--multiple-choice -dev none --precision f32").ends(0);
+        let run = take(&Folder::with(&name), file, "--multiple-choice --precision f32").ends(0);
 
         let model = Model::open(&model(&name), &Default::default()).unwrap();
         let tokenizer = model.tokenizer().unwrap();
