@@ -43,6 +43,11 @@ pub enum Order {
     Columns,
 }
 
+/// The most rows that share one pass over some weights. Deep weights come from main memory, so they get more.
+fn tile_rows(depth: usize) -> usize {
+    if depth < 4096 { TILE_ROWS } else { 2 * TILE_ROWS }
+}
+
 /// The most slots that are packed at a time.
 fn round_slots() -> usize {
     2048.max(TILE_ROWS * super::cores())
@@ -114,7 +119,7 @@ impl Tiling<'_> {
         // Stored weights are decoded by each task, so they get all of their rows in one.
         let total: usize = runs.iter().map(|run| run.slots.len()).sum();
         let tasks_a_tile = if self.order == Order::Columns { 1 } else { groups };
-        let most_rows = (total * tasks_a_tile / (8 * threads)).clamp(8 * ROWS, TILE_ROWS);
+        let most_rows = (total * tasks_a_tile / (8 * threads)).clamp(8 * ROWS, tile_rows(layout.depth));
         let mut pieces = Vec::new();
         for (run, packed) in runs.iter().zip(&packed) {
             let rows = if weights.is_stored() { round_slots() } else { even(run.slots.len(), most_rows) };
@@ -145,7 +150,7 @@ impl Tiling<'_> {
     fn multiply(&self, slots: &[Slot], packed: &[f32], matrices: &[Operand], columns: &Range<usize>) {
         let (kernel, layout) = (self.weights[0].kernel, self.weights[0].layout());
         // One line more than the width keeps a tile's rows out of each other's cache sets.
-        let (padded, rows) = (columns.len().next_multiple_of(layout.lanes), even(slots.len(), TILE_ROWS));
+        let (padded, rows) = (columns.len().next_multiple_of(layout.lanes), even(slots.len(), tile_rows(layout.depth)));
         let stride = matrices.len() * padded + 16;
         let (mut sums, mut destinations) = (Local::new(rows * stride), Vec::with_capacity(rows));
         for (slots, words) in slots.chunks(rows).zip(packed.chunks(rows * layout.row())) {
