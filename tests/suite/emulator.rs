@@ -16,7 +16,9 @@ static TOOLKIT: LazyLock<PathBuf> = LazyLock::new(|| {
     let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/emulator");
     let mut files: Vec<_> = fs::read_dir(&sources).unwrap().map(|entry| entry.unwrap().path()).collect();
     files.sort();
-    let hash = xxhash_rust::xxh3::xxh3_64(&files.iter().flat_map(|file| fs::read(file).unwrap()).collect::<Vec<_>>());
+    // The libraries have their own place built in, so a checkout that has moved needs new ones.
+    let contents = files.iter().flat_map(|file| fs::read(file).unwrap());
+    let hash = xxhash_rust::xxh3::xxh3_64(&contents.chain(env!("CARGO_TARGET_TMPDIR").bytes()).collect::<Vec<_>>());
     let toolkit = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("emulator-{hash:x}"));
     let build = toolkit.join("lib");
     fs::create_dir_all(build.join("kernels")).unwrap();
