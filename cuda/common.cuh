@@ -2,7 +2,7 @@
 // the watch on magnitudes.
 //
 // A kernel's source is this file, then its settings as constants and type names, then its own file. Every kernel gets
-// THREADS, the size of its block, and SHARED_BYTES.
+// THREADS, the size of its block, SHARED_BYTES, and CLUSTER, the number of blocks that work together.
 #pragma once
 #include "hw.cuh"
 

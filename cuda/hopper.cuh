@@ -1,4 +1,4 @@
-// The inline PTX that only sm_90a has: barriers in shared memory, copies of whole boxes, and products by four warps.
+// The inline PTX that only sm_90a has: clusters, barriers in shared memory, copies of boxes, and products by four warps.
 // The emulator replaces this file with tests/emulator/hopper.cuh: whatever is added here must be added there.
 #pragma once
 #include "hw.cuh"
@@ -7,6 +7,37 @@
 struct __align__(64) TensorMap { u64 opaque[16]; };
 
 DEV u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+DEV char* shared_pointer(u32 address) { return (char*)__cvta_shared_to_generic(address); }
+
+// A barrier for all threads of a cluster's blocks, wherever in the code each of them calls it.
+DEV void meet_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+DEV void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+// Stores 16 bytes at once and without a branch. Given an `if`, the compiler does neither.
+DEV void store_if(bool wanted, void* global, const float (&words)[4]) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.f32 [%1], {%2,%3,%4,%5}; }" ::"r"((int)wanted), "l"(global),
+                 "f"(words[0]), "f"(words[1]), "f"(words[2]), "f"(words[3])
+                 : "memory");
+}
+
+// The reverse of `ldmatrix`.
+DEV void stmatrix(u32 row, const u32 (&r)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
+                 : "memory");
+}
+
+// Hides where a value came from, so that the compiler keeps it in a register and does not compute it again at each use.
+DEV u32 kept(u32 value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
+// In each half of two pairs of BF16, the larger magnitude with any sign, or NaN if either is.
+DEV u32 larger_bf16s(u32 a, u32 b) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
 
 // Makes what this thread has seen of shared memory visible to boxes' copies and to `multiply_async`.
 DEV void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -17,7 +48,12 @@ DEV void init_barrier(u32 barrier, u32 count) {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     fence_async_proxy();
 }
-DEV void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+// `rank` is that of a block in this cluster.
+DEV void arrive_in_block(u32 barrier, u32 rank) {
+    asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
+                 "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier), "r"(rank)
+                 : "memory");
+}
 DEV void arrive_announcing(u32 barrier, u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
@@ -38,11 +74,19 @@ DEV void wait_for_phase(u32 barrier, u32 parity) {
                  : "memory");
 }
 
+constexpr u64 EVICT_NORMAL = 0x1000000000000000ull;
+
 // Starts to copy the map's box at this corner into a tile. Its bytes count towards the barrier.
 DEV void copy_box(u32 to, const TensorMap& map, int column, int row, u32 barrier) {
-    constexpr u64 EVICT_NORMAL = 0x1000000000000000ull;
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                  " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier), "l"(EVICT_NORMAL)
+                 : "memory");
+}
+// The same for both blocks of a cluster, each with its own tile and barrier at these addresses.
+DEV void copy_box_to_both(u32 to, const TensorMap& map, int column, int row, u32 barrier) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+                 " [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"((u16)3),
+                 "l"(EVICT_NORMAL)
                  : "memory");
 }
 

@@ -11,5 +11,5 @@ KERNEL __launch_bounds__(THREADS) run_schedule(ExpertTile* __restrict__ tiles, c
             tiles[1 + end - own + i] = {expert, i * TILE_ROWS, min(count - i * TILE_ROWS, TILE_ROWS), 0};
         total = warp_max(end);
     }
-    if (threadIdx.x == 0) tiles[0] = {0, 0, total, 0};
+    if (threadIdx.x == 0) tiles[0] = {0, 0, total, 0}, tiles[1 + total] = {};
 }

@@ -1,4 +1,5 @@
-// The work of `experts.cu`, as `schedule.cu` lists it. Entry 0 has the number of tiles in `count`, and the tiles follow.
+// The work of the experts, as `schedule.cu` lists it. Entry 0 has the number of tiles in `count`. The tiles follow, and
+// then an empty one, for a kernel that takes them in pairs.
 #pragma once
 #include "common.cuh"
 

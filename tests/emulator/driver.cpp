@@ -181,7 +181,7 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
     DRIVER({
         const Gpu& gpu = gpu_at(device);
         // Few multiprocessors, so that blocks loop even over small inputs.
-        const std::map<int, int> known = {{16, 3}, {75, gpu.architecture / 10}, {76, gpu.architecture % 10}};
+        const std::map<int, int> known = {{16, 5}, {75, gpu.architecture / 10}, {76, gpu.architecture % 10}};
         require(known.contains(attribute), "the attribute is not emulated");
         *value = known.at(attribute);
     });
@@ -316,6 +316,7 @@ int cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, unsig
         const Entry& entry = *function->entry;
         require(function->gpu == &current_gpu(), "the kernel belongs to another context");
         require(x >= 1 && x < 1u << 31 && y >= 1 && y < 1 << 16 && z == 1, "the grid is out of range");
+        require(x % entry.cluster == 0, "the grid cuts a cluster");
         require(threads == entry.threads && threads_y == 1 && threads_z == 1 && !extra, "the block is not the kernel's");
         require(shared_bytes <= function->shared_limit, "more shared memory than the kernel may have");
         std::vector<std::vector<uint64_t>> values;
@@ -327,7 +328,7 @@ int cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, unsig
         }
         require(!arguments[entry.parameter_count], "too many arguments");
         stream_of(stream).has_kernels = true;
-        stream_of(stream).pending.push_back([=]() mutable { run_kernel(*function, {{x, y, z}, threads, shared_bytes}, values); });
+        stream_of(stream).pending.push_back([=]() mutable { run_kernel(*function, {{x, y, z}, threads, shared_bytes, entry.cluster}, values); });
     });
 }
 

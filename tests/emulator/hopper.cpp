@@ -19,7 +19,7 @@ namespace emulator {
 namespace {
 
 // The 128-byte swizzle: bits 7 to 9 of an address flip its bits 4 to 6.
-char* swizzled(unsigned address) { return shared_memory + (address ^ (address >> 7 & 7) << 4); }
+char* swizzled(unsigned rank, unsigned address) { return shared_memory_of(rank) + (address ^ (address >> 7 & 7) << 4); }
 
 struct Barrier {
     unsigned count, missing, phase = 0;
@@ -33,11 +33,14 @@ struct Barrier {
     }
 };
 
-std::map<unsigned, Barrier> barriers;
+// By rank and address.
+std::map<std::pair<unsigned, unsigned>, Barrier> barriers;
 
-Barrier& barrier_at(unsigned address, int line) {
-    if (!barriers.contains(address)) fault("a barrier was not initialised", line);
-    return barriers[address];
+Barrier& barrier_at(unsigned rank, unsigned address, int line) {
+    if (!is_running(rank)) fault("the barrier's block has ended", line);
+    const auto found = barriers.find({rank, address});
+    if (found == barriers.end()) fault("a barrier was not initialised", line);
+    return found->second;
 }
 
 struct WaitRegisters {
@@ -82,13 +85,13 @@ Operands read_operands(const ProductRegisters& registers) {
         const unsigned row = i < 16 ? threadIdx.x / 32 % 4 * 16 + i : i - 16, start = (descriptor & 0x3fff) << 4;
         if (descriptor >> 62 != 1 || start % 1024 > 96) throw std::runtime_error("only aligned 128-byte swizzles are emulated");
         const unsigned address = start + row / 8 * ((descriptor >> 32 & 0x3fff) << 4) + row % 8 * 128;
-        for (int half = 0; half < 2; half++) memcpy(&operands[i][8 * half], swizzled(address + 16 * half), 16);
+        for (int half = 0; half < 2; half++) memcpy(&operands[i][8 * half], swizzled(own_rank(), address + 16 * half), 16);
     }
     return operands;
 }
 
 void start_for_warp(ProductRegisters (&lanes)[32]) {
-    ProductQueue& queue = product_queues[threadIdx.x / 32];
+    ProductQueue& queue = product_queues[own_thread / 32];
     queue.started.push_back({std::to_array(lanes), read_operands(lanes[0]), queue.open_group});
 }
 
@@ -111,7 +114,7 @@ void finish_product(const Started& product) {
 }
 
 void wait_for_warp(bool (&commits)[32]) {
-    auto& [started, open_group] = product_queues[threadIdx.x / 32];
+    auto& [started, open_group] = product_queues[own_thread / 32];
     open_group += commits[0];
     for (; !started.empty() && started.front().group + commits[0] < open_group; started.pop_front()) finish_product(started.front());
 }
@@ -128,35 +131,35 @@ bool reset_hopper() {
 void init_barrier(unsigned address, unsigned count, int line) {
     if (address % 8) fault("misaligned barrier", line);
     require_shared_chunk(shared_memory + address / 16 * 16, line);
-    barriers[address] = {count, count};
+    barriers[{own_rank(), address}] = {count, count};
 }
 
-void arrive(unsigned address, unsigned bytes, int line) {
-    Barrier& barrier = barrier_at(address, line);
+void arrive(unsigned rank, unsigned address, unsigned bytes, int line) {
+    Barrier& barrier = barrier_at(rank, address, line);
     if (!barrier.missing) fault("more arrivals than a barrier counts", line);
     barrier.receive(1, bytes);
 }
 
 void arrive_after_copies(unsigned address, int line) {
-    Barrier& barrier = barrier_at(address, line);
+    Barrier& barrier = barrier_at(own_rank(), address, line);
     barrier.on_the_way.push_back([&barrier, land = take_copies()] { land(), barrier.receive(1, 0); });
 }
 
 void wait_for_phase(unsigned address, unsigned parity, int line) {
-    while (!collective<try_waiting>(WaitRegisters{&barrier_at(address, line), parity, false}, line).over) {}
+    while (!collective<try_waiting>(WaitRegisters{&barrier_at(own_rank(), address, line), parity, false}, line).over) {}
 }
 
-void copy_box(unsigned to, const TensorMap& map, int column, int row, unsigned address, int line) {
+void copy_box(unsigned rank, unsigned to, const TensorMap& map, int column, int row, unsigned address, int line) {
     const unsigned bytes = map.box_rows * 128;
     if (to % 1024 || column < 0 || row < 0) fault("misplaced box", line);
     require_shared_chunk(shared_memory + to + bytes - 16, line);
-    memset(shared_memory + to, 0xff, bytes);
-    Barrier& barrier = barrier_at(address, line);
+    Barrier& barrier = barrier_at(rank, address, line);
+    memset(shared_memory_of(rank) + to, 0xff, bytes);
     barrier.on_the_way.push_back([=, &barrier] {
         for (unsigned y = 0; y < map.box_rows; y++)
             for (unsigned x = 0; x < 64; x++) {
                 const bool inside = row + y < map.rows && column + x < map.columns;
-                *(uint16_t*)swizzled(to + 128 * y + 2 * x) = inside ? map.values[(row + y) * map.pitch + column + x] : 0;
+                *(uint16_t*)swizzled(rank, to + 128 * y + 2 * x) = inside ? map.values[(row + y) * map.pitch + column + x] : 0;
             }
         barrier.receive(0, -(long)bytes);
     });

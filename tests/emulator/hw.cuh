@@ -87,9 +87,9 @@ template <auto FUNCTION, class... Parameters> struct Caller {
     template <unsigned... INDEX> static void call(void** arguments) { FUNCTION(*(Parameters*)arguments[INDEX]...); }
 };
 
-template <auto FUNCTION, class... Parameters> constexpr Entry entry_of(void (*)(Parameters...), unsigned threads) {
+template <auto FUNCTION, class... Parameters> constexpr Entry entry_of(void (*)(Parameters...), unsigned threads, unsigned cluster) {
     using Own = Caller<FUNCTION, Parameters...>;
-    return {Own::template call<__integer_pack((unsigned)sizeof...(Parameters))...>, Own::PARAMETERS, sizeof...(Parameters), threads};
+    return {Own::template call<__integer_pack((unsigned)sizeof...(Parameters))...>, Own::PARAMETERS, sizeof...(Parameters), threads, cluster};
 }
 
 }  // namespace emulator

@@ -53,6 +53,17 @@ template <bool TRANSPOSED> void load_matrices(LoadRegisters (&lanes)[32]) {
         }
 }
 
+struct StoreRegisters {
+    uint16_t* row;
+    uint32_t stored[4];
+};
+
+void store_matrices(StoreRegisters (&lanes)[32]) {
+    for (int lane = 0; lane < 32; lane++)
+        for (int matrix = 0; matrix < 4; matrix++)
+            memcpy(lanes[matrix * 8 + line_of(lane)].row + place_of(lane, 0), &lanes[lane].stored[matrix], 4);
+}
+
 struct MmaRegisters {
     float sums[4];
     uint32_t a[4], b[2];
@@ -102,6 +113,11 @@ void ldmatrix(unsigned (&registers)[4], const void* row, bool transposed, int li
     const LoadRegisters mine{(const uint16_t*)row, {}};
     const auto& result = transposed ? collective<load_matrices<true>>(mine, line) : collective<load_matrices<false>>(mine, line);
     memcpy(registers, result.loaded, sizeof registers);
+}
+
+void stmatrix(const unsigned (&r)[4], void* row, int line) {
+    require_shared_chunk(row, line);
+    collective<store_matrices>(StoreRegisters{(uint16_t*)row, {r[0], r[1], r[2], r[3]}}, line);
 }
 
 void mma(Operand operand, float* sums, const unsigned (&r)[6], int line) {

@@ -55,7 +55,7 @@ int nvrtcCreateProgram(Program** created, const char* source, const char* name, 
     for (const char* twin : {"hw.cuh", "hopper.cuh"}) program.files.erase(twin);
     const std::string kernel = "run_" + program.name;
     program.files["kernel.cpp"] = source + ("\nextern \"C\" const emulator::Entry entry_" + kernel) +
-                                  " = emulator::entry_of<" + kernel + ">(" + kernel + ", THREADS);\n";
+                                  " = emulator::entry_of<" + kernel + ">(" + kernel + ", THREADS, CLUSTER);\n";
     return 0;
 }
 

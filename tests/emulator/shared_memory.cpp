@@ -10,10 +10,12 @@
 
 namespace emulator {
 
-constexpr unsigned GUARD_BYTES = 4096;
-alignas(1024) char shared_memory[MAX_SHARED_BYTES + GUARD_BYTES];
+char* shared_memory;
 
 namespace {
+
+constexpr unsigned GUARD_BYTES = 4096;
+alignas(1024) char memories[MAX_CLUSTER][MAX_SHARED_BYTES + GUARD_BYTES];
 
 struct Copy {
     char* destination;
@@ -38,9 +40,10 @@ void reset_shared_memory(unsigned bytes) {
     shared_bytes = bytes;
     for (CopyQueue& queue : queues) queue.in_flight.clear(), queue.open_group = 0;
 }
-void poison_shared_memory() { poison(shared_memory, shared_bytes + GUARD_BYTES); }
-bool wrote_past_shared_memory() { return !is_poison(shared_memory + shared_bytes, GUARD_BYTES); }
-bool has_copies_in_flight() { return !queues[threadIdx.x].in_flight.empty(); }
+char* shared_memory_of(unsigned rank) { return memories[rank]; }
+void poison_shared_memory(unsigned rank) { poison(memories[rank], shared_bytes + GUARD_BYTES); }
+bool wrote_past_shared_memory(unsigned rank) { return !is_poison(memories[rank] + shared_bytes, GUARD_BYTES); }
+bool has_copies_in_flight() { return !queues[own_thread].in_flight.empty(); }
 
 void require_shared_chunk(const void* address, int line) {
     const ptrdiff_t offset = (const char*)address - shared_memory;
@@ -53,21 +56,21 @@ void require_shared_chunk(const void* address, int line) {
 void start_copy(void* to, const void* source, int line) {
     require_shared_chunk(to, line);
     if ((uintptr_t)source % 16) fault("misaligned global address", line);
-    CopyQueue& queue = queues[threadIdx.x];
+    CopyQueue& queue = queues[own_thread];
     queue.in_flight.push_back({(char*)to, source, queue.open_group});
     poison(queue.in_flight.back().destination, 16);
 }
 
 std::function<void()> take_copies() {
-    return [copies = std::exchange(queues[threadIdx.x].in_flight, {})] {
+    return [copies = std::exchange(queues[own_thread].in_flight, {})] {
         for (const Copy& copy : copies) memcpy(copy.destination, copy.source, 16);
     };
 }
 
-void commit_copies() { queues[threadIdx.x].open_group++; }
+void commit_copies() { queues[own_thread].open_group++; }
 
 void finish_copies(unsigned groups_left_pending, int line) {
-    auto& [copies, open_group] = queues[threadIdx.x];
+    auto& [copies, open_group] = queues[own_thread];
     auto copy = copies.begin();
     for (; copy != copies.end() && copy->group + groups_left_pending < open_group; ++copy) {
         if (!is_poison(copy->destination, 16)) fault("shared memory written under a cp.async", line);

@@ -6,8 +6,10 @@
 namespace emulator {
 
 void reset_shared_memory(unsigned bytes);
-void poison_shared_memory();
-bool wrote_past_shared_memory();
+// `rank` is that of a block in its cluster.
+char* shared_memory_of(unsigned rank);
+void poison_shared_memory(unsigned rank);
+bool wrote_past_shared_memory(unsigned rank);
 bool has_copies_in_flight();
 // Gives what completes this thread's copies to a barrier.
 std::function<void()> take_copies();

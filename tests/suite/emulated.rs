@@ -21,6 +21,7 @@ macro_rules! again {
 // Architectures differ in their kernels, sm_90 most of all, so the tests are spread over them.
 again! {
     gpu::every_operation_agrees_with_the_cpu on "86";
+    gpu::products_of_many_rows_agree_with_the_cpu on "90";
     gpu::every_weight_type_is_decoded_to_the_bit on "86";
     gpu::parts_of_matrices_are_decoded_to_the_bit on "86";
     gpu::a_row_has_the_same_bits_in_any_batch_and_slab on "80" and "90";
@@ -145,7 +146,8 @@ fn doctor_checks_each_card_and_says_what_is_missing() {
     let status = |run: &Run, part: &str| run.json["parts"][part]["status"].clone();
     let sound = machine.run("EMULATED_GPUS=90", "doctor").ends(0).prints("for CUDA 13.0").prints("Emulated sm_90");
     assert!(["CPU", "driver", "NVRTC", "cuBLAS", "cache", "CUDA0"].iter().all(|part| status(&sound, part) == "ok"));
-    assert!(machine.calls("run_experts_hopper") > 0 && machine.calls("run_decode") > 82);
+    assert!(["run_product_hopper", "run_arrange"].map(|name| machine.calls(name) > 0) == [true; 2]);
+    assert!(machine.calls("run_decode") > 82);
 
     // A verdict in the cache must not stand in for a check.
     machine.score("", "").ends(0);

@@ -57,6 +57,26 @@ fn every_operation_agrees_with_the_cpu() {
     }
 }
 
+/// A check has too few rows for the blocks to meet every kind of tile, in every order.
+#[test]
+fn products_of_many_rows_agree_with_the_cpu() {
+    let Some(gpu) = open(Precision::Bf16).map(device) else { return };
+    let cpu = Device::new("CPU", usize::MAX, Box::new(Cpu::new(Precision::F32, 1).unwrap()));
+    let is_product = |specimen: &Specimen| matches!(specimen.program.steps[0].op, Op::Product(_));
+    for Specimen { program, batch, inputs, .. } in specimens(&gpu, operations((640, 16))).filter(is_product) {
+        let (name, op) = (program.steps[0].name, &program.steps[0].op);
+        let copies = if name == "long experts" { 2 } else { 11 };
+        let (many, output) = (Batch::pack(vec![&batch; copies]), op.writes()[0]);
+        let repeated = inputs.iter().map(|(&value, rows)| (value, rows.repeat(copies))).collect();
+        let found = step(&gpu, &program, &many, &repeated, ONE_SLAB);
+        let [once, expected] = [&gpu, &cpu].map(|device| step(device, &program, &batch, &inputs, ONE_SLAB));
+        assert!(found.outputs[&output] == once.outputs[&output].repeat(copies) && found.peaks == once.peaks, "{name}");
+        let largest = expected.peaks[1].unwrap().0;
+        let mut pairs = once.outputs[&output].iter().zip(&expected.outputs[&output]);
+        assert!(pairs.all(|(found, expected)| (found - expected).abs() < 0.02 * largest), "{name}");
+    }
+}
+
 #[test]
 fn every_weight_type_is_decoded_to_the_bit() {
     let Some(gpu) = open(Precision::F32) else { return };

@@ -26,7 +26,7 @@ fn compile_for(architecture: u32, share: usize, precision: Precision, sizes: (us
             assert!(compiled.cubin.starts_with(b"\x7fELF") && !log.contains("warning"), "{log}");
             // A note C75xx says that `wgmma`s wait for each other, and its warps hang if they get too few registers to share.
             assert!(
-                kernel.name != "experts_hopper" || !log.contains("C75") && compiled.figure("registers") == Some(168),
+                kernel.name != "product_hopper" || !log.contains("C75") && compiled.figure("registers") == Some(168),
                 "{log}"
             );
             assert!(spilled <= 128 || precision != Precision::Auto, "{}{log}", kernel.settings());

@@ -4,6 +4,7 @@
 
 use anyhow::{Context, Result};
 
+use super::layout::LONG_SIDE;
 use super::random_tensor;
 use crate::program::Format::{Narrow, Wide};
 use crate::program::*;
@@ -116,6 +117,7 @@ impl Catalogue {
         self.push("gated product", Op::Product(gated(Activation::Silu, None, &plain)));
         self.push("gated product with biases", Op::Product(gated(Activation::Gelu, bias, &plain)));
         self.push("product", Op::Product(plain));
+        self.push("wide product", Op::Product(Product { accumulate: false, ..added.clone() }));
         self.push("added product", Op::Product(added));
         self.push("exact product", Op::Product(exact));
 
@@ -126,6 +128,18 @@ impl Catalogue {
         self.push("gated experts", Op::Product(gated(Activation::Silu, None, &up)));
         self.push("experts", Op::Product(up));
         self.push("added experts", Op::Product(Product { input: slots, accumulate: true, ..down }));
+
+        let narrow_side = 64 + width % 64;
+        for (inputs, outputs, accumulate) in [(LONG_SIDE, narrow_side, false), (narrow_side, LONG_SIDE, true)] {
+            let all = Matrix::of(random_tensor(self.f32, inputs, outputs * 3)?);
+            let plain = self.product(Matrix { experts: 3, runs: RowRuns::of(0..outputs), ..all }, Wide);
+            let (long, slots) = (Product { routing, accumulate, ..plain }, self.value(CHOSEN * narrow_side, Narrow));
+            let product = match accumulate {
+                true => Product { input: slots, ..long },
+                false => gated(Activation::Silu, None, &Product { output: slots, ..long }),
+            };
+            self.push("long experts", Op::Product(product));
+        }
         Ok(())
     }
 

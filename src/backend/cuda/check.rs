@@ -5,7 +5,7 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::kernels::HOPPER_EXPERTS;
+use super::kernels::HOPPER_PRODUCT;
 use super::layout::padded;
 use super::{Cuda, Kernel, Need, Specimen, random_tensor};
 use crate::backend::cpu::Cpu;
@@ -82,7 +82,7 @@ impl Cuda {
 
     fn blame(&self, kernels: &[Kernel], fault: &str) -> String {
         let names: Vec<_> = kernels.iter().map(|kernel| kernel.name).collect();
-        let (gpu, other_kernel) = (&self.shared.properties, names.contains(&HOPPER_EXPERTS));
+        let (gpu, other_kernel) = (&self.shared.properties, names.contains(&HOPPER_PRODUCT));
         let way_out = if other_kernel { "--precision f16" } else { "-dev none" };
         format!(
             "the kernel {} {fault} on the {} (sm_{}); please report this, and use {way_out} meanwhile",

@@ -25,6 +25,8 @@ pub struct Kernel {
     pub name: &'static str,
     pub threads: usize,
     pub shared_bytes: usize,
+    /// How many blocks work together.
+    pub cluster: usize,
     numbers: Vec<(&'static str, usize)>,
     declarations: String,
     decoder: Option<u32>,
@@ -35,11 +37,15 @@ pub struct Kernel {
 impl Kernel {
     pub(super) fn new(name: &'static str) -> Self {
         let (numbers, declarations) = Default::default();
-        Self { name, threads: 256, shared_bytes: 0, numbers, declarations, decoder: None, unfused: false }
+        Self { name, threads: 256, shared_bytes: 0, cluster: 1, numbers, declarations, decoder: None, unfused: false }
     }
 
     pub(super) fn block(self, threads: usize, shared_bytes: usize) -> Self {
         Self { threads, shared_bytes, ..self }
+    }
+
+    pub(super) fn in_pairs(self) -> Self {
+        Self { cluster: 2, ..self }
     }
 
     pub(super) fn unfused(self) -> Self {
@@ -86,8 +92,8 @@ impl Kernel {
 
     /// All that is declared before the kernel's file.
     pub fn settings(&self) -> String {
-        let numbers = [("THREADS", self.threads), ("SHARED_BYTES", self.shared_bytes)].into_iter();
-        let numbers = numbers.chain(self.numbers.iter().copied());
+        let numbers = [("THREADS", self.threads), ("SHARED_BYTES", self.shared_bytes), ("CLUSTER", self.cluster)];
+        let numbers = numbers.into_iter().chain(self.numbers.iter().copied());
         numbers.map(|(name, value)| format!("constexpr int {name} = {value};\n")).collect::<String>()
             + &self.declarations
     }

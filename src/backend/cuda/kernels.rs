@@ -13,7 +13,10 @@ use crate::program::*;
 /// The most shared memory that a block gets on sm_86, sm_89 and sm_120.
 const LEAST_SHARED_BYTES: usize = 99 << 10;
 
-pub const HOPPER_EXPERTS: &str = "experts_hopper";
+/// A tile of rows and 256 rows of weights, each of 128 bytes.
+const STAGE_BYTES: usize = (EXPERT_TILE_ROWS + 256) * 128;
+
+pub const HOPPER_PRODUCT: &str = "product_hopper";
 
 /// What the choice of kernels depends on.
 #[derive(Clone, Copy, Debug)]
@@ -55,7 +58,7 @@ impl Target {
             Op::Select { input, output } => chooser.gather(chooser.element(*input), *output),
             Op::Norm(op) => chooser.norm(op),
             Op::Product(op @ Product { routing: Some(routing), .. }) => return chooser.experts(op, routing),
-            Op::Product(op) => chooser.finish(op)?,
+            Op::Product(op) => chooser.dense(op)?,
             Op::Pointwise(op) => chooser.pointwise(op),
             Op::Rope(op) => chooser.rope(op)?,
             Op::Round(op) => chooser.round(op),
@@ -143,8 +146,33 @@ impl Chooser<'_> {
             .flag("WIDE_COPY", op.wide_copy.is_some())
     }
 
-    fn finish(&self, op: &Product) -> Result<Kernel> {
+    /// The kernel for Hopper's `wgmma`, if it can compute this product into `output`.
+    fn hopper(&self, op: &Product, output: Element) -> Option<Kernel> {
+        let (matrix, routed) = (&op.matrix, op.routing.is_some());
+        let biased = op.bias.is_some() || op.gate.as_ref().is_some_and(|gate| gate.bias.is_some());
+        let serves = self.target.architecture == 90
+            && self.layout.operand(matrix) == Element::Bf16
+            && (matrix.inputs() | matrix.outputs()).is_multiple_of(64)
+            && (output == Element::Bf16 || !routed && op.gate.is_none())
+            && !biased;
+        // Four stages, a panel of results for each of eight warps, barriers, and room to align them.
+        let kernel = self.tiled(HOPPER_PRODUCT).block(384, 4 * STAGE_BYTES + self.tile_bytes(8 * 16, 64) + 64 + 1024);
+        let kernel = activation(kernel.in_pairs(), op.gate.as_ref().map(|gate| gate.activation))
+            .element("Output", output)
+            .number("CHOSEN", op.routing.map_or(1, |routing| routing.chosen))
+            .flag("ROUTED", routed)
+            .flag("GATHERS", routed && !self.layout.arranges(matrix))
+            .flag("ACCUMULATE", !routed && op.accumulate)
+            .flag("FINAL", !routed || !op.accumulate);
+        serves.then_some(kernel)
+    }
+
+    /// The whole product, or else what finishes cuBLASLt's.
+    fn dense(&self, op: &Product) -> Result<Kernel> {
         self.require_operand(op.input, &op.matrix)?;
+        if let Some(kernel) = self.hopper(op, self.element(op.output)) {
+            return Ok(kernel);
+        }
         let (layout, gate_bias) = (self.layout, op.gate.as_ref().and_then(|gate| gate.bias));
         Ok(activation(self.walking("finish", op.output), op.gate.as_ref().map(|gate| gate.activation))
             .element("Sum", layout.sums(self.program, op, op.bias))
@@ -160,26 +188,27 @@ impl Chooser<'_> {
         ensure!(!op.matrix.exact, "routed experts cannot be exact");
         self.require_operand(op.input, &op.matrix)?;
         let (narrow, vec) = (self.layout.narrow(), vector(&[op.matrix.outputs()]));
-        let (row_bytes, stage_bytes) = (op.matrix.inputs() * narrow.bytes(), (EXPERT_TILE_ROWS + 256) * 128);
         let output = if op.accumulate { narrow } else { self.element(op.output) };
-        let whole_panels = (op.matrix.inputs() | op.matrix.outputs()).is_multiple_of(64);
-        let products = if self.target.architecture == 90 && [narrow, output] == [Element::Bf16; 2] && whole_panels {
-            // Four stages, a panel of results for each of eight warps, barriers, and room to align them.
-            self.tiled(HOPPER_EXPERTS).block(384, 4 * stage_bytes + self.tile_bytes(8 * 16, 64) + 64 + 1024)
+        let mut kernels = vec![Kernel::new("sort"), Kernel::new("schedule").block(32, 0)];
+        if let Some(products) = self.hopper(op, output) {
+            kernels.extend(self.layout.arranges(&op.matrix).then(|| Kernel::new("arrange")));
+            kernels.push(products);
         } else {
-            let stages = (self.target.shared_bytes() / stage_bytes).clamp(2, 4);
-            (self.tiled("experts").block(256, stages * stage_bytes))
+            let row_bytes = op.matrix.inputs() * narrow.bytes();
+            let stages = (self.target.shared_bytes() / STAGE_BYTES).clamp(2, 4);
+            let products = (self.tiled("experts").block(256, stages * STAGE_BYTES))
                 .element("Output", output)
                 .number("STAGES", stages)
                 .number("VEC", vec)
                 .flag("WHOLE", row_bytes.is_multiple_of(16))
                 .flag("RAGGED", !row_bytes.is_multiple_of(128))
-        };
-        let products = activation(products, op.gate.as_ref().map(|gate| gate.activation)).flag("FINAL", !op.accumulate);
+                .flag("FINAL", !op.accumulate);
+            kernels.push(activation(products, op.gate.as_ref().map(|gate| gate.activation)));
+        }
         let combine =
             Kernel::new("combine").element("Product", narrow).number("CHOSEN", routing.chosen).number("VEC", vec);
-        let kernels = [Kernel::new("sort"), Kernel::new("schedule").block(32, 0), products];
-        Ok(kernels.into_iter().chain(op.accumulate.then_some(combine)).collect())
+        kernels.extend(op.accumulate.then_some(combine));
+        Ok(kernels)
     }
 
     fn pointwise(&self, op: &Pointwise) -> Kernel {

@@ -107,9 +107,10 @@ impl Function {
         Ok(own)
     }
 
-    /// The grid for a kernel whose blocks loop over work for this many threads.
-    pub fn looping(&self, threads: usize) -> [usize; 2] {
-        [threads.div_ceil(self.kernel.threads).min(self.resident_blocks), 1]
+    /// The grid for a kernel whose blocks loop over work for this many threads. It has whole clusters.
+    pub fn looping(&self, threads: usize, most_blocks: usize) -> [usize; 2] {
+        let (cluster, blocks) = (self.kernel.cluster, self.resident_blocks.min(most_blocks));
+        [threads.div_ceil(cluster * self.kernel.threads).min(blocks / cluster) * cluster, 1]
     }
 
     /// # Safety

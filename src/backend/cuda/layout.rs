@@ -13,9 +13,18 @@ pub const EXPERT_TILE_ROWS: usize = 128;
 /// Rows whose logits for one step of the vocabulary exist at a time: 32 MiB, which a large L2 cache holds.
 pub const LOGIT_ROWS: usize = 4096;
 
+/// With a side of this length, experts on Hopper are faster for first having their rows copied into the order of the tiles.
+/// On an H100 that held at 7168, and not at 2048.
+pub const LONG_SIDE: usize = 5120;
+
 /// With this padding cuBLASLt always sees a matrix for tensor cores, even where there is one output.
 pub fn padded(outputs: usize) -> usize {
     outputs.next_multiple_of(16)
+}
+
+/// The most tiles that the slots of a slab of experts can fill.
+pub fn most_tiles(rows: usize, chosen: usize, slab: usize) -> usize {
+    rows * chosen.min(slab) / EXPERT_TILE_ROWS + slab
 }
 
 #[derive(Clone, Copy)]
@@ -50,14 +59,21 @@ impl Layout {
             && self.sums(program, product, product.bias) == self.element(output.format)
     }
 
+    /// Whether Hopper copies the rows of these experts before it multiplies them.
+    pub fn arranges(self, matrix: &Matrix) -> bool {
+        self.narrow() == Element::Bf16 && matrix.inputs().max(matrix.outputs()) >= LONG_SIDE
+    }
+
     /// The bytes of each array that an operation keeps in scratch.
     pub fn scratch(self, program: &Program, op: &Op, rows: usize, slab: usize) -> Vec<usize> {
         match op {
             Op::Product(product @ Product { routing: Some(routing), matrix, .. }) => {
-                let tiles = rows * routing.chosen.min(slab) / EXPERT_TILE_ROWS + slab;
-                let products = rows * routing.chosen * matrix.outputs() * self.narrow().bytes();
-                // A cache line for each expert's counter, its list of slots, the count and the list of tiles.
-                vec![128 * slab, 4 * slab * rows, 16 * (1 + tiles), if product.accumulate { products } else { 0 }]
+                let (tiles, bytes) = (most_tiles(rows, routing.chosen, slab), self.narrow().bytes());
+                let products = if product.accumulate { rows * routing.chosen * matrix.outputs() * bytes } else { 0 };
+                let arranged =
+                    if self.arranges(matrix) { tiles * EXPERT_TILE_ROWS * matrix.inputs() * bytes } else { 0 };
+                // First a cache line for each expert's counter, its list of slots, and the tiles of `schedule.cuh`.
+                vec![128 * slab, 4 * slab * rows, 16 * (tiles + 2), products, arranged]
             }
             Op::Product(product) => {
                 let bytes = |bias| rows * padded(product.matrix.outputs()) * self.sums(program, product, bias).bytes();

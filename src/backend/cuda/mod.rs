@@ -15,6 +15,7 @@ mod launch;
 mod layout;
 mod libraries;
 mod loaded;
+mod products;
 mod run;
 mod specimen;
 mod tables;
@@ -175,7 +176,9 @@ impl Backend for Cuda {
     fn run(&self, call: &Call) -> Result<()> {
         let (Shared { queue, blas, .. }, functions) =
             (&*self.shared, &self.functions(Need::Step(call.program, call.step))?);
-        Runner { layout: self.layout(), queue, blas, functions, call }.run()
+        // A check's input is small. With few blocks, each still takes several turns of its loop, as in a run.
+        let most_blocks = if self.checks_first { usize::MAX } else { 2 };
+        Runner { layout: self.layout(), queue, blas, functions, call, most_blocks }.run()
     }
 
     fn fence(&self) -> Result<Fence> {

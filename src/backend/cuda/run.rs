@@ -5,27 +5,26 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use super::blas::{self, Blas};
+use super::blas::Blas;
 use super::driver::{Region, Stream};
-use super::kernels::HOPPER_EXPERTS;
-use super::launch::{Argument, Function as Loaded, TensorMap};
-use super::layout::{EXPERT_TILE_ROWS, LOGIT_ROWS, Layout, padded};
+use super::launch::{Argument, Function as Loaded};
+use super::layout::{Layout, padded};
 use super::region;
 use super::tables::{SPAN_ROWS, Tables};
-use crate::backend::{ALIGNMENT, Buffer, Call, Element, F16_MAX, Place, Precision, Sizes};
+use crate::backend::{ALIGNMENT, Buffer, Call, F16_MAX, Place, Precision, Sizes};
 use crate::program::*;
 
 /// `Watch` in `common.cuh`.
 #[derive(Clone, Copy)]
-struct Watch {
-    peaks: u64,
-    bad_rows: u64,
-    token_rows: u64,
-    first_row: u32,
-    step: u32,
-    sum_limit: f32,
+pub struct Watch {
+    pub peaks: u64,
+    pub bad_rows: u64,
+    pub token_rows: u64,
+    pub first_row: u32,
+    pub step: u32,
+    pub sum_limit: f32,
 }
 
 impl Argument for Watch {
@@ -53,7 +52,7 @@ pub fn decode(layout: Layout, function: &Loaded, part: &Part, stored: &Buffer, t
         let to = to + done * expert_values * layout.operand(matrix).bytes() as u64;
         let first = (experts.start as u64 + done) * expert_rows + runs.first as u64;
         let first = first.wrapping_sub(part.stored_rows().start as u64);
-        let grid = [function.looping(rows.len() * columns.div_ceil(8))[0], equal.len()];
+        let grid = [function.looping(rows.len() * columns.div_ceil(8), usize::MAX)[0], equal.len()];
         let place: [&dyn Argument; _] = [&to, &stored, &expert_values, &expert_rows, &first];
         let shape: [&dyn Argument; _] = [&runs.length, &runs.stride, &rows.start, &rows.len(), &columns, &equal[0]];
         // SAFETY: both buffers have the sizes of this part.
@@ -70,6 +69,8 @@ pub struct Runner<'a> {
     /// What [`Target::kernels`](super::Target::kernels) lists for the call's operation.
     pub functions: &'a [Arc<Loaded>],
     pub call: &'a Call<'a>,
+    /// Of a kernel whose blocks loop over their work.
+    pub most_blocks: usize,
 }
 
 impl Runner<'_> {
@@ -94,24 +95,24 @@ impl Runner<'_> {
         Launcher { runner: self, rows, width, output, watch, base, tables }.launch(op)
     }
 
-    fn value(&self, value: impl Into<Option<Value>>) -> Result<u64> {
+    pub fn value(&self, value: impl Into<Option<Value>>) -> Result<u64> {
         let Some(value) = value.into() else { return Ok(0) };
         address(self.call.buffer(value), self.call.rows(value) * self.layout.row_bytes(self.call.shape(value)))
     }
 
-    fn constant(&self, id: impl Into<Option<ConstantId>>) -> Result<u64> {
+    pub fn constant(&self, id: impl Into<Option<ConstantId>>) -> Result<u64> {
         let Some(id) = id.into() else { return Ok(0) };
         address(self.call.constant(id), 4 * self.call.program.constants[id.0].count(self.call.batch.longest()))
     }
 
     /// The decoded part of the operation's `index`th matrix; null if there is none.
-    fn weights(&self, index: usize) -> Result<u64> {
+    pub fn weights(&self, index: usize) -> Result<u64> {
         let op = self.call.op();
         let Some(part) = op.matrices().get(index).map(|matrix| op.part(matrix, &self.call.slab)) else { return Ok(0) };
         address(&self.call.weights[index], self.layout.decoded_bytes(&part))
     }
 
-    fn scratch<const N: usize>(&self, rows: usize) -> Result<[Region; N]> {
+    pub fn scratch<const N: usize>(&self, rows: usize) -> Result<[Region; N]> {
         let sizes = self.layout.scratch(self.call.program, self.call.op(), rows, self.call.slab.len());
         let (mut parts, mut start) = ([region(self.call.scratch)?; N], 0);
         for (part, size) in parts.iter_mut().zip(sizes) {
@@ -122,30 +123,30 @@ impl Runner<'_> {
     }
 }
 
-struct Launcher<'a> {
-    runner: &'a Runner<'a>,
+pub struct Launcher<'a> {
+    pub runner: &'a Runner<'a>,
     /// The rows, width and address of the main output.
-    rows: usize,
-    width: usize,
-    output: u64,
-    watch: Watch,
+    pub rows: usize,
+    pub width: usize,
+    pub output: u64,
+    pub watch: Watch,
     base: u64,
-    tables: Tables,
+    pub tables: Tables,
 }
 
 impl Launcher<'_> {
-    fn table(&self, offset: usize) -> u64 {
+    pub fn table(&self, offset: usize) -> u64 {
         self.base + offset as u64
     }
 
     /// Launches the operation's last kernel, whose first parameter is the output and whose last is the watch.
-    fn finish(&self, grid: [usize; 2], arguments: &[&dyn Argument]) -> Result<()> {
+    pub fn finish(&self, grid: [usize; 2], arguments: &[&dyn Argument]) -> Result<()> {
         let arguments = [&[&self.output as &dyn Argument], arguments, &[&self.watch]].concat();
         // SAFETY: see the module's header.
         unsafe { self.last().launch(grid, &arguments) }
     }
 
-    fn last(&self) -> &Loaded {
+    pub fn last(&self) -> &Loaded {
         self.runner.functions.last().expect("every operation has a kernel")
     }
 
@@ -153,9 +154,13 @@ impl Launcher<'_> {
         self.last().kernel.get(name)
     }
 
+    pub fn looping(&self, function: &Loaded, threads: usize) -> [usize; 2] {
+        function.looping(threads, self.runner.most_blocks)
+    }
+
     /// The grid for a kernel that walks over this many rows of the output's width.
-    fn walk(&self, rows: usize) -> [usize; 2] {
-        self.last().looping(rows * self.width / self.setting("VEC"))
+    pub fn walk(&self, rows: usize) -> [usize; 2] {
+        self.looping(self.last(), rows * self.width / self.setting("VEC"))
     }
 
     fn launch(&self, op: &Op) -> Result<()> {
@@ -172,7 +177,7 @@ impl Launcher<'_> {
             Op::Norm(op) => {
                 let (Rms { size, epsilon, weight }, runs) = (op.rms, rows * width / op.rms.size);
                 let (copy, input, gate) = (r.value(op.wide_copy)?, r.value(op.input)?, r.value(op.gate)?);
-                let grid = self.last().looping(runs * self.setting("GROUP"));
+                let grid = self.looping(self.last(), runs * self.setting("GROUP"));
                 self.finish(
                     grid,
                     &[&copy, &input, &r.constant(weight)?, &gate, &runs, &(width / size), &epsilon, &op.scale],
@@ -192,12 +197,12 @@ impl Launcher<'_> {
                 let (weight, epsilon) = op.norm.map_or((None, 0.0), |rms| (rms.weight, rms.epsilon));
                 let (weight, table, heat) = (r.constant(weight)?, r.constant(op.table)?, r.constant(op.temperature)?);
                 let (heads, positions) = (width / op.head_size, self.table(tables.positions));
-                let grid = self.last().looping(rows * heads * self.setting("GROUP"));
+                let grid = self.looping(self.last(), rows * heads * self.setting("GROUP"));
                 self.finish(grid, &[&weight, &table, &heat, &positions, &(rows * heads), &heads, &epsilon])
             }
             Op::Round(op) => {
                 let runs = rows * width.div_ceil(op.rotation.max(32));
-                self.finish(self.last().looping(32 * runs), &[&runs, width])
+                self.finish(self.looping(self.last(), 32 * runs), &[&runs, width])
             }
             Op::Attention(op) => {
                 let parts = SPAN_ROWS / (self.last().kernel.threads / 2);
@@ -230,113 +235,11 @@ impl Launcher<'_> {
             Op::Route(op) => {
                 let (kept, threshold) = op.reduction.unwrap_or((op.chosen, 0.0));
                 let (logits, bias, kept) = (r.value(op.logits)?, r.constant(op.selection_bias)?, kept.min(op.chosen));
-                self.finish(self.last().looping(32 * rows), &[&logits, &bias, rows, &kept, &threshold, &op.scale])
+                self.finish(self.looping(self.last(), 32 * rows), &[&logits, &bias, rows, &kept, &threshold, &op.scale])
             }
             Op::Score(op) => self.score(&[op], None),
             Op::Contrast(op) => self.score(&[&op.tested, &op.base], Some(op.output)),
             Op::Emit(_) | Op::Feed(_) => anyhow::bail!("the operation is not one for a device"),
         }
-    }
-
-    fn shape(&self, matrix: &Matrix, outputs: usize, sums: Element) -> blas::Shape {
-        let (layout, inputs) = (self.runner.layout, matrix.inputs());
-        let tf32 = layout.precision == Precision::Fine && !matrix.exact;
-        blas::Shape { inputs, outputs: padded(outputs), operands: layout.operand(matrix), sums, tf32 }
-    }
-
-    fn dense(&self, op: &Product) -> Result<()> {
-        let Self { runner: r, rows, width, .. } = self;
-        ensure!(*width == op.matrix.outputs(), "the output is not as wide as the weights");
-        let [mut sums, gate_sums] = r.scratch(*rows)?.map(|part| part.address);
-        if r.layout.sums_in_place(r.call.program, op) {
-            sums = self.output;
-        }
-        let multiply = |index, bias, to| {
-            let shape = self.shape(&op.matrix, *width, r.layout.sums(r.call.program, op, bias));
-            // SAFETY: see the module's header.
-            unsafe { r.blas.multiply(shape, *rows, [to, r.value(op.input)?, r.weights(index)?]) }
-        };
-        multiply(0, op.bias, sums)?;
-        let (gate_sums, gate_bias) = match &op.gate {
-            Some(gate) => multiply(1, gate.bias, gate_sums).map(|()| (gate_sums, gate.bias))?,
-            None => (0, None),
-        };
-        let (bias, gate_bias) = (r.constant(op.bias)?, r.constant(gate_bias)?);
-        self.finish(self.walk(*rows), &[&sums, &bias, &gate_sums, &gate_bias, rows, width, &padded(*width)])
-    }
-
-    fn experts(&self, op: &Product, routing: &Routing) -> Result<()> {
-        let Self { runner: r, rows, width, watch, .. } = self;
-        let [sort, schedule, products, ..] = r.functions else { unreachable!("experts have three kernels or four") };
-        let (first, experts, chosen, routes) =
-            (r.call.slab.start, r.call.slab.len(), routing.chosen, r.value(routing.routes)?);
-        ensure!(rows * chosen < 1 << 31, "{rows} rows are too many for one launch; use a shorter context");
-        let scratch = r.scratch(*rows)?;
-        let [counts, lists, tiles, unweighted] = scratch.map(|part| part.address);
-        let (inputs, outputs) = (op.matrix.inputs(), op.matrix.outputs());
-        let (to, slots_a_row) = if op.accumulate { (unweighted, 1) } else { (self.output, chosen) };
-        let most_jobs = (rows * chosen / EXPERT_TILE_ROWS + experts) * outputs.div_ceil(128);
-        let (input, weights, gate) = (r.value(op.input)?, r.weights(0)?, r.weights(1)?);
-        let work: [&dyn Argument; _] = [&tiles, &lists, rows, &chosen, &slots_a_row, &inputs, &outputs];
-        let (maps, expert_values);
-        let (matrices, rest): ([&dyn Argument; 2], &[&dyn Argument]) = if products.kernel.name == HOPPER_EXPERTS {
-            let map = |address| TensorMap::new(r.queue, address, experts * outputs, inputs);
-            maps = [map(weights)?, map(if op.gate.is_some() { gate } else { weights })?];
-            ([&maps[0], &maps[1]], &[watch])
-        } else {
-            expert_values = (padded(outputs) * inputs) as u64;
-            ([&weights, &gate], &[&expert_values, watch])
-        };
-        let arguments = [&[&to as &dyn Argument, &input][..], &matrices, &work, rest].concat();
-        r.queue.clear(scratch[0])?;
-        // SAFETY: see the module's header. A route names each expert once at most, so the lists have room.
-        unsafe {
-            sort.launch(sort.looping(rows * chosen), &[&lists, &counts, &routes, rows, &chosen, &first, &experts])?;
-            schedule.launch([1, 1], &[&tiles, &counts, &experts])?;
-            products.launch(products.looping(most_jobs * products.kernel.threads), &arguments)?;
-        }
-        if op.accumulate {
-            self.finish(self.walk(*rows), &[&unweighted, &routes, rows, width, &first, &experts])?;
-        }
-        Ok(())
-    }
-
-    /// Logits exist for one step of the vocabulary and a few thousand rows at a time, and are reduced at once. Two heads
-    /// also have `gaps`.
-    fn score(&self, heads: &[&Score], gaps: Option<Value>) -> Result<()> {
-        let (r, slab) = (self.runner, &self.runner.call.slab);
-        let logits: [u64; 2] = r.scratch(self.rows)?.map(|part| part.address);
-        ensure!(self.watch.token_rows != 0, "the head's rows are not the scored ones");
-        let blocks = (0..self.rows).step_by(LOGIT_ROWS);
-        let pieces = blocks.flat_map(|row| slab.clone().step_by(VOCABULARY_STEP).map(move |token| (row, token)));
-        for (first_row, first) in pieces {
-            let (rows, tokens) = (LOGIT_ROWS.min(self.rows - first_row), VOCABULARY_STEP.min(slab.end - first));
-            let own =
-                |value| anyhow::Ok(r.value(value)? + (first_row * r.layout.row_bytes(r.call.shape(value))) as u64);
-            let targets = self.table(self.tables.targets + 4 * first_row);
-            let watch = Watch { token_rows: self.watch.token_rows + 4 * first_row as u64, ..self.watch };
-            let (pitch, mut made) = (padded(tokens), Vec::new());
-            let piece: [&dyn Argument; _] = [&rows, &first, &tokens, &pitch];
-            for (index, (head, tally)) in heads.iter().zip(r.functions).enumerate() {
-                let row_bytes = head.matrix.inputs() * r.layout.operand(&head.matrix).bytes();
-                let weights = r.weights(index)? + ((first - slab.start) * row_bytes) as u64;
-                let (tallies, bias, cap) = (own(head.output)?, r.constant(head.bias)?, head.cap.unwrap_or(0.0));
-                let memory: [&dyn Argument; _] = [&tallies, &logits[index], &bias, &targets];
-                let shape = self.shape(&head.matrix, tokens, Element::F32);
-                // SAFETY: see the module's header.
-                unsafe {
-                    r.blas.multiply(shape, rows, [logits[index], own(head.input)?, weights])?;
-                    tally.launch(tally.looping(32 * rows), &[&memory[..], &piece, &[&cap, &watch]].concat())?;
-                }
-                made.push((tallies, bias, cap));
-            }
-            if let (Some(gaps), [(_, bias, cap), (base_tallies, base_bias, base_cap)]) = (gaps, &made[..]) {
-                let memory: [&dyn Argument; _] =
-                    [&own(gaps)?, base_tallies, &logits[0], bias, cap, &logits[1], base_bias, base_cap];
-                // SAFETY: see the module's header.
-                unsafe { self.last().launch(self.last().looping(32 * rows), &[&memory[..], &piece].concat()) }?;
-            }
-        }
-        Ok(())
     }
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::layout::LONG_SIDE;
 use crate::backend::{Sizes, Values};
 use crate::gguf::Tensor;
 use crate::program::*;
@@ -127,7 +128,13 @@ fn shrink(program: &mut Program, op: &mut Op) -> Result<usize> {
         Op::Product(op) => {
             let (inputs, outputs) = (op.matrix.inputs(), op.matrix.outputs());
             let experts = op.matrix.experts.min(op.routing.map_or(1, |routing| routing.chosen + 3));
-            let small = [reduce(inputs, 320), reduce(outputs, 320), experts];
+            // Hopper's kernel has code of its own for each of the first 8 panels of 64 inputs.
+            let mut small = [reduce(inputs, 640), reduce(outputs, 320), experts];
+            // The length of the longer side bears on the kernels of experts.
+            let (longer, length) = if inputs >= outputs { (0, inputs) } else { (1, outputs) };
+            if op.routing.is_some() && length >= LONG_SIDE {
+                small[longer] = reduce(length, LONG_SIDE);
+            }
             scale(op.input, inputs, small[0]);
             scale(op.output, outputs, small[1]);
             recount(op.bias, small[1]);
