@@ -22,6 +22,9 @@ template <Side SIDE, class T = Operand> struct Fragment {
     // Where a block starts. The orders are those in which `mma` takes its registers.
     static DEV int line_of(int block) { return (SIDE == LEFT ? block % 2 : block / 2) * 8; }
     static DEV int depth_of(int block) { return (SIDE == LEFT ? block / 2 : block % 2) * 8; }
+
+    // The same lines of a left operand.
+    DEV Fragment<RIGHT, T> on_the_right() const { return {blocks[0], blocks[2], blocks[1], blocks[3]}; }
 };
 
 struct Sums {

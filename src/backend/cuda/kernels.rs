@@ -297,7 +297,7 @@ impl Chooser<'_> {
         const ROUND: usize = 32;
         let (size, slice) = (op.head_size, op.head_size.next_multiple_of(16).min(128));
         let stage = 2 * self.tile_bytes(ROUND, size) + self.tile_bytes(ROUND, slice);
-        let rest = 2 * self.tile_bytes(ROUND, ROUND) + 4 * ROUND * (2 * (ROUND + 4) + 6);
+        let rest = 2 * self.tile_bytes(ROUND, ROUND) + 4 * ROUND * (2 * (ROUND + 4) + 2 * 4 + 3);
         let Some(stages) = [2, 1].into_iter().find(|stages| stages * stage + rest <= LEAST_SHARED_BYTES) else {
             bail!("delta-net heads of {size} values are too large for a GPU");
         };
