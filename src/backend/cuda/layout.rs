@@ -118,12 +118,14 @@ impl Sizes for Layout {
         match op {
             // Each expert's last tile is half empty on average, so it should have many.
             Op::Product(Product { routing: Some(_), .. }) => 32768,
+            // The host looks up each batch's distinct tokens while the GPU waits, and small batches repeat most of them.
+            Op::Embed(_) => 1 << 19,
             _ => 16384,
         }
     }
 
     /// Few experts fill a GPU only with many rows, and each slab is one more pass over the output.
     fn best_slab_bytes(&self) -> usize {
-        4 << 30
+        12 << 30
     }
 }
