@@ -60,7 +60,7 @@ fn measure(kind: &'static WeightType, x: &[f32], encode: impl Fn(&[f32], &mut [u
         best = best.min(started.elapsed());
     }
     let (rows, mut decoded) = (Rows { kind, columns: COLUMNS, bytes: &bytes, scale: 1.0 }, vec![0.0; x.len()]);
-    decoded.chunks_mut(COLUMNS).enumerate().for_each(|(row, out)| rows.decode(row, out));
+    rows.decode(0, &mut decoded);
     let (sqnr, speed) = (Error::between(x, &decoded).sqnr_db(), x.len() as f64 / best.as_secs_f64() / 1e6);
     format!("{sqnr:5.2} dB {speed:7.2} M/s")
 }

@@ -7,6 +7,9 @@ use fearless_simd::{Level, f32x16, i32x16};
 
 pub const LANES: usize = 16;
 
+/// One value of each of 16 rows.
+pub type Lanes = [f32; LANES];
+
 /// The best level that the processor has. `GPERPLEXITY_SIMD=avx2` holds it to AVX2, to time or test that path.
 pub fn level() -> Level {
     static LEVEL: LazyLock<Level> = LazyLock::new(|| {
@@ -45,6 +48,22 @@ macro_rules! vectorized {
 }
 pub(crate) use vectorized;
 
+/// Repeats a block for each listed value, or for all below 16 or a constant of up to 4. Vectors in an array stay in
+/// registers only if every loop over it is unrolled, and the compiler gives up on the larger ones.
+macro_rules! unrolled {
+    ($name:ident in [$($value:literal),*] $body:block) => {{$({
+        let $name: usize = $value;
+        $body
+    })*}};
+    ($name:ident < 16 $body:block) => {
+        $crate::simd::unrolled!($name in [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15] $body)
+    };
+    ($name:ident < $end:ident $body:block) => {
+        $crate::simd::unrolled!($name in [0, 1, 2, 3] { if $name < $end $body })
+    };
+}
+pub(crate) use unrolled;
+
 /// The values from `at` on, with `padding` past the end.
 #[inline(always)]
 pub fn load_or<S: Simd>(simd: S, values: &[f32], at: usize, padding: f32) -> f32x16<S> {
@@ -80,6 +99,49 @@ pub fn store<S: Simd>(vector: f32x16<S>, values: &mut [f32], at: usize) {
 #[inline(always)]
 pub fn vectors(length: usize) -> impl Iterator<Item = usize> {
     (0..length.div_ceil(LANES)).map(|index| index * LANES)
+}
+
+/// Swaps the indices of vectors and lanes.
+#[inline(always)]
+pub fn transposed<S: Simd>(mut block: [f32x16<S>; LANES]) -> [f32x16<S>; LANES] {
+    // Each round is a perfect shuffle of all values.
+    unrolled!(_round in [0, 1, 2, 3] {
+        let before = block;
+        unrolled!(index in [0, 1, 2, 3, 4, 5, 6, 7] {
+            (block[2 * index], block[2 * index + 1]) = before[index].interleave(before[index + LANES / 2]);
+        });
+    });
+    block
+}
+
+vectorized! {
+    /// `out[index][lane] = rows[lane][index]`.
+    pub fn to_lanes(simd; rows: [&[f32]; LANES], out: &mut [Lanes]) {
+        let (whole, rest) = out.as_chunks_mut::<LANES>();
+        for (step, out) in whole.iter_mut().enumerate() {
+            let mut block = [f32x16::splat(simd, 0.0); LANES];
+            unrolled!(lane < 16 { block[lane] = f32x16::load_array_ref(simd, &rows[lane].as_chunks().0[step]) });
+            let block = transposed(block);
+            unrolled!(index < 16 { block[index].store_array(&mut out[index]) });
+        }
+        for (index, out) in (whole.len() * LANES..).zip(rest) {
+            *out = rows.map(|row| row[index]);
+        }
+    }
+
+    /// `rows[lane][index] = lanes[index][lane]`, as far as each row goes in whole vectors.
+    pub fn to_rows(simd; lanes: &[Lanes], rows: [&mut [f32]; LANES]) {
+        for (step, lanes) in lanes.as_chunks::<LANES>().0.iter().enumerate() {
+            let mut block = [f32x16::splat(simd, 0.0); LANES];
+            unrolled!(index < 16 { block[index] = f32x16::load_array_ref(simd, &lanes[index]) });
+            let block = transposed(block);
+            unrolled!(lane < 16 {
+                if let Some(out) = rows[lane].as_chunks_mut().0.get_mut(step) {
+                    block[lane].store_array(out);
+                }
+            });
+        }
+    }
 }
 
 /// Adding this leaves the nearest integer in the low bits of the sum.
@@ -138,16 +200,3 @@ pub fn prefetch_near(_address: *const f32) {
 pub fn prefetch_all(values: Option<&[f32]>) {
     values.unwrap_or_default().chunks(LANES).for_each(|line| prefetch(line.as_ptr()));
 }
-
-/// Repeats a block for each listed value, or for those of 0 to 3 that are below a constant. Vectors in an array stay in
-/// registers only if every loop over it is unrolled, and the compiler gives up on the larger ones.
-macro_rules! unrolled {
-    ($name:ident in [$($value:literal),*] $body:block) => {{$({
-        let $name: usize = $value;
-        $body
-    })*}};
-    ($name:ident < $end:ident $body:block) => {
-        $crate::simd::unrolled!($name in [0, 1, 2, 3] { if $name < $end $body })
-    };
-}
-pub(crate) use unrolled;

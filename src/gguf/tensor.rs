@@ -163,10 +163,8 @@ impl Tensor {
 
     /// All values, decoded. For small tensors.
     pub fn to_f32(&self) -> Vec<f32> {
-        let (rows, mut values) = (self.stored_rows(), vec![0.0; self.elements()]);
-        for (row, out) in values.chunks_exact_mut(self.columns().max(1)).enumerate() {
-            rows.decode(row, out);
-        }
+        let mut values = vec![0.0; self.elements()];
+        self.stored_rows().decode(0, &mut values);
         values
     }
 }

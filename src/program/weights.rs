@@ -81,10 +81,14 @@ impl Matrix {
         use rayon::prelude::*;
         let stored = Rows { scale: self.factors()[0], ..self.tensor.stored_rows() };
         let mut values = vec![0.0; tokens.len() * columns.len()];
-        let whole_row = || vec![0.0; stored.columns];
-        values.par_chunks_mut(columns.len()).zip(tokens).for_each_init(whole_row, |row, (out, &token)| {
-            stored.decode(token as usize, row);
-            out.copy_from_slice(&row[columns.clone()]);
+        let (together, width) = (stored.best_count(), columns.len());
+        let tasks = values.par_chunks_mut(together * width).zip(tokens.par_chunks(together));
+        tasks.for_each_init(Vec::new, |rows, (out, tokens)| {
+            rows.resize(tokens.len() * stored.columns, 0.0);
+            stored.decode_chosen(|index| tokens[index] as usize, rows);
+            out.chunks_mut(width)
+                .zip(rows.chunks(stored.columns))
+                .for_each(|(out, row)| out.copy_from_slice(&row[columns.clone()]));
         });
         values
     }

@@ -1,7 +1,7 @@
 //! Weight types: their sizes, and one description each from which everything else is derived.
 //!
 //! A type is a table row and a function in `types`. The function computes nothing: it returns a `Formula`, which says
-//! which bits of a block make up each scale and code. `cpu` turns that into vector shuffles, and `cuda` prints it as
+//! which bits of a block make up each scale and code. `cpu` turns that into tables of shifts, and `cuda` prints it as
 //! source, so the two cannot disagree about a layout.
 
 mod bits;
@@ -19,6 +19,7 @@ use std::sync::{LazyLock, OnceLock};
 use anyhow::{Result, bail};
 
 use bits::Block;
+pub(crate) use cpu::Panel;
 use formula::Formula;
 use scalar::Scalar;
 pub use scales::Scale;
@@ -160,11 +161,4 @@ pub struct Rows<'a> {
     pub bytes: &'a [u8],
     /// Multiplies every decoded value.
     pub scale: f32,
-}
-
-impl Rows<'_> {
-    /// Decodes one row into `out`, which is `columns` long.
-    pub fn decode(&self, row: usize, out: &mut [f32]) {
-        cpu::decode(self, row, &mut out[..self.columns]);
-    }
 }

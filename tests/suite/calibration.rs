@@ -26,7 +26,7 @@ fn inputs(tokens: usize, seed: u64) -> Dense {
 
 fn decode(kind: &'static WeightType, bytes: &[u8]) -> Dense {
     let (rows, mut decoded) = (Rows { kind, columns: COLUMNS, bytes, scale: 1.0 }, Dense::zeros(COLUMNS, ROWS));
-    decoded.as_mut_slice().chunks_mut(COLUMNS).enumerate().for_each(|(row, out)| rows.decode(row, out));
+    rows.decode(0, decoded.as_mut_slice());
     decoded
 }
 

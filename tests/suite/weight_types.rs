@@ -19,7 +19,7 @@ pub fn seeded() -> TestRng {
 
 pub fn decode_all(rows: Rows, count: usize) -> Vec<f32> {
     let mut values = vec![f32::NAN; count * rows.columns];
-    values.chunks_mut(rows.columns).enumerate().for_each(|(row, out)| rows.decode(row, out));
+    rows.decode(0, &mut values);
     values
 }
 

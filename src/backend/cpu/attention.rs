@@ -3,6 +3,7 @@
 //! Each key head of each sequence is packed once. Blocks of queries then walk its keys a span at a time, so no more
 //! than one span of scores exists, whatever the context.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use anyhow::Result;
@@ -12,7 +13,7 @@ use fearless_simd::{f32x16, i32x16};
 use super::context::{Array, Context};
 use super::kernel::{Multiplication, Operand};
 use super::memory::{Local, Scattered};
-use super::pack::{Layout, transpose};
+use super::pack::Layout;
 use super::vector;
 use crate::backend::Site;
 use crate::program::{Attention, Sequence};
@@ -110,31 +111,37 @@ impl Packed {
 
 fn pack_keys(sequence: &Sequence, (own, shared): (&Array, Option<&Array>), head: usize, piece: Piece) {
     let Piece { strips, layout, vectors } = piece;
-    let (own_size, mut key) = (layout.depth - shared.map_or(0, |shared| shared.width), Local::new(layout.depth));
-    layout.pack_strips(vectors.len(), strips, |index, packed| {
-        let row = sequence.row_at(vectors.start + index);
-        own.prefetch(row + 8, head * own_size, own_size);
-        let own = &own.row(row)[head * own_size..][..own_size];
-        let Some(shared) = shared else { return layout.pack_row(own, packed) };
-        key[..own_size].copy_from_slice(own);
-        key[own_size..].copy_from_slice(shared.row(row));
-        layout.pack_row(&key, packed);
-    });
+    let own_size = layout.depth - shared.map_or(0, |shared| shared.width);
+    for segment in 0..layout.segments() {
+        let start = layout.values(segment).start;
+        layout.pack_strips(segment, vectors.len(), strips, |first, out| {
+            let rows: [_; LANES] = from_fn(|lane| sequence.row_at((vectors.start + first + lane).min(vectors.end - 1)));
+            rows.iter().for_each(|row| own.prefetch(row + LANES, head * own_size, own_size));
+            let (of_own, of_shared) = out.split_at_mut(out.len().min(own_size.saturating_sub(start)));
+            to_lanes(rows.map(|row| &own.row(row)[head * own_size + start.min(own_size)..]), of_own);
+            if let Some(shared) = shared {
+                to_lanes(rows.map(|row| &shared.row(row)[start.saturating_sub(own_size)..]), of_shared);
+            }
+        });
+    }
 }
 
-/// Here the positions are the summed axis, so the values are transposed first.
+/// Here the positions are the summed axis.
 fn pack_values(sequence: &Sequence, values: &Array, first_column: usize, piece: Piece) {
     let Piece { strips, layout, vectors: columns } = piece;
-    let (length, stride) = (layout.depth, layout.depth.next_multiple_of(2 * LANES) + LANES);
-    let mut transposed = Local::new(columns.len() * stride);
-    for first in vectors(length) {
-        let row_at = |lane: usize| sequence.row_at((first + lane).min(length - 1));
-        (LANES..2 * LANES).for_each(|lane| values.prefetch(row_at(lane), first_column + columns.start, columns.len()));
-        let row = |lane: usize| values.row(row_at(lane));
-        let rows = std::array::from_fn(|lane| &row(lane)[first_column + columns.start..][..columns.len()]);
-        transpose(rows, &mut transposed[first..], stride);
+    for segment in 0..layout.segments() {
+        layout.pack_strips(segment, columns.len(), strips, |first, out| {
+            let (start, count) = (first_column + columns.start + first, LANES.min(columns.len() - first));
+            for (position, out) in layout.values(segment).zip(out) {
+                let row = sequence.row_at(position);
+                values.prefetch(row + LANES, start, count);
+                match values.row(row)[start..].first_chunk() {
+                    Some(whole) => *out = *whole,
+                    None => out[..count].copy_from_slice(&values.row(row)[start..][..count]),
+                }
+            }
+        });
     }
-    layout.pack_strips(columns.len(), strips, |column, packed| layout.pack_row(&transposed[column * stride..], packed));
 }
 
 /// One key head of one sequence.

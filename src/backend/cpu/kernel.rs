@@ -34,7 +34,9 @@ pub struct Operand<'a> {
 pub struct Multiplication<'a> {
     pub left: Operand<'a>,
     pub right: Operand<'a>,
-    /// The segment of `right` at which `left` starts. It may also end before `right` does.
+    /// Those of `left` to multiply.
+    pub segments: Range<usize>,
+    /// The segment of `right` that goes with the first of them. The last may end before its partner does.
     pub first_segment: usize,
     pub sums: &'a mut [f32],
     pub stride: usize,
@@ -46,7 +48,20 @@ pub struct Multiplication<'a> {
 
 impl<'a> Multiplication<'a> {
     pub fn new(left: Operand<'a>, right: Operand<'a>, sums: &'a mut [f32], stride: usize) -> Self {
-        Self { left, right, first_segment: 0, sums, stride, add: false, destinations: &[] }
+        Self {
+            left,
+            right,
+            segments: 0..left.layout.segments(),
+            first_segment: 0,
+            sums,
+            stride,
+            add: false,
+            destinations: &[],
+        }
+    }
+
+    fn partner(&self, segment: usize) -> usize {
+        self.first_segment + segment - self.segments.start
     }
 }
 
@@ -67,9 +82,9 @@ impl Kernel {
     }
 
     pub fn multiply(&self, mut job: Multiplication) {
-        for segment in 0..job.left.layout.segments() {
+        for segment in job.segments.clone() {
             // Winograd's terms are those of whole segments.
-            let whole = job.left.layout.body(segment).len() == job.right.layout.body(job.first_segment + segment).len();
+            let whole = job.left.layout.body(segment).len() == job.right.layout.body(job.partner(segment)).len();
             match (self.integer, self.winograd && whole) {
                 (false, _) => multiply_floats(&mut job, segment),
                 (true, false) => multiply_integers(&mut job, segment),
@@ -125,19 +140,20 @@ fn tiles<S: Simd, const WIDTH: usize, const USED: usize, const METHOD: u8>(
     segment: usize,
     columns: Range<usize>,
 ) {
-    let Multiplication { left, right, first_segment, stride, .. } = *job;
+    let (left, right, stride, partner) = (job.left, job.right, job.stride, job.partner(segment));
     let (body, scale, row) = (left.layout.body(segment), left.layout.scale(segment), left.layout.row());
     let (all, lines) = (right.words.as_chunks().0.as_chunks().0, right.layout.row());
-    let (strip, start) = (columns.start / (WIDTH * LANES) * lines, right.layout.body(first_segment + segment).start);
+    let (strip, start) = (columns.start / (WIDTH * LANES) * lines, right.layout.body(partner).start);
     let steps: &[[Line<WIDTH>; LANES]] = all[strip + start..][..body.len()].as_chunks().0;
-    let [column_scales, column_terms] = &all[strip + right.layout.scale(first_segment + segment)..][..2] else {
+    let [column_scales, column_terms] = &all[strip + right.layout.scale(partner)..][..2] else {
         return;
     };
 
     // The next block of the right operand comes from memory, so each tile fetches a part of it.
     let next = if columns.end < right.count { strip + lines + start } else { start + body.len() };
     let (mut next, tile_count) = (all.as_ptr().wrapping_add(next).cast::<f32>(), left.count.div_ceil(ROWS));
-    let share = (body.len() * WIDTH).div_ceil(tile_count).min(32);
+    let has_next = columns.end < right.count || partner + 1 < right.layout.segments();
+    let share = if has_next { (body.len() * WIDTH).div_ceil(tile_count).min(32) } else { 0 };
     let (add, last) = (job.add || segment > 0, segment + 1 == left.layout.segments());
     let mut destinations = if last { job.destinations } else { &[] }.chunks(ROWS);
 
@@ -193,7 +209,12 @@ mod tests {
         let [mut packed, mut strips, mut sums] =
             [padded * layout.row(), layout.strips(columns), padded * stride].map(Local::new);
         left.chunks(depth).zip(packed.chunks_mut(layout.row())).for_each(|(row, out)| layout.pack_row(row, out));
-        layout.pack_strips(columns, &mut strips, |column, out| layout.pack_row(&right[column * depth..], out));
+        for segment in 0..layout.segments() {
+            layout.pack_strips(segment, columns, &mut strips, |first, out| {
+                let start = |lane: usize| (first + lane).min(columns - 1) * depth + layout.values(segment).start;
+                crate::simd::to_lanes(std::array::from_fn(|lane| &right[start(lane)..]), out);
+            });
+        }
         let operand = |words, count| Operand { words, layout, count };
         kernel.multiply(Multiplication::new(operand(&packed, rows), operand(&strips, columns), &mut sums, stride));
         sums.chunks(stride).take(rows).flat_map(|row| &row[..columns]).copied().collect()

@@ -48,6 +48,11 @@ impl Layout {
         segment * self.segment..self.depth.min((segment + 1) * self.segment)
     }
 
+    /// The layout of vectors that have only this segment.
+    pub fn alone(&self, segment: usize) -> Self {
+        Self { depth: self.values(segment).len(), ..*self }
+    }
+
     /// The words that hold a segment's values.
     pub fn body(&self, segment: usize) -> Range<usize> {
         let values = self.values(segment);
@@ -73,15 +78,23 @@ impl Layout {
         pack_row(self, &values[..self.depth], row);
     }
 
-    /// Makes strips of `count` vectors, each of which `pack` turns into a packed row.
-    pub fn pack_strips(&self, count: usize, strips: &mut [f32], mut pack: impl FnMut(usize, &mut [f32])) {
-        let size = self.row();
-        let mut rows = Local::new(LANES * size);
-        for first in (0..count).step_by(LANES) {
-            (first..count).zip(rows.chunks_mut(size)).for_each(|(index, row)| pack(index, row));
-            // Lanes past the last vector repeat it, and their results are not used.
-            let rows = std::array::from_fn(|lane| &rows[lane.min(count - first - 1) * size..][..size]);
-            transpose(rows, &mut strips[first / self.lanes * self.lanes * size + first % self.lanes..], self.lanes);
+    /// Packs one segment of `count` vectors. `fill` gives the segment's values of the 16 from the given one on; results
+    /// in lanes past the last vector are not used.
+    pub fn pack_strips(
+        &self,
+        segment: usize,
+        count: usize,
+        strips: &mut [f32],
+        mut fill: impl FnMut(usize, &mut [Lanes]),
+    ) {
+        let length = self.values(segment).len();
+        let mut room = Local::new(LANES * length.next_multiple_of(if self.integer { 2 * LANES } else { LANES }));
+        let values = room.as_chunks_mut().0;
+        values[length..].fill([0.0; LANES]);
+        for first in vectors(count) {
+            fill(first, &mut values[..length]);
+            let strip = &mut strips[first / self.lanes * self.lanes * self.row() + first % self.lanes..];
+            pack_lanes(self, segment, values, strip.as_chunks_mut().0);
         }
     }
 }
@@ -95,58 +108,70 @@ vectorized! {
             body[values.len()..].fill(0.0);
             return scales.fill([1.0, 0.0]);
         }
-        // All factors come first: each ends in a long chain of dependent steps, and these then overlap.
-        for (values, scales) in values.chunks(layout.segment).zip(scales.iter_mut()) {
-            scales[0] = factor(simd, values);
-        }
         let folded = i32x8::from_fn(simd, |word| -i32::from(word < FOLDED));
-        for ((values, body), scales) in values.chunks(layout.segment).zip(body.chunks_mut(layout.segment / 2)).zip(scales) {
-            let (factor, mut own_products) = (f32x16::splat(simd, scales[0]), i32x8::splat(simd, 0));
-            for (step, out) in body.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
-                // Each value is paired with the one 16 later, which takes no shuffle.
-                let [low, high] = load_two(simd, values, 2 * LANES * step);
-                let low: i32x16<S> = low.mul_add(factor, ROUNDER).bitcast();
-                let high: i32x16<S> = high.mul_add(factor, ROUNDER).bitcast();
-                let words: i16x32<S> = ((low & 0xffff) | (high << 16)).bitcast();
-                let (early, late) = words.split();
-                own_products += early.pairwise_dot_product(late);
-                words.bitcast::<f32x16<S>>().store_array(out);
+        let (mut bodies, rounds) = (body.chunks_mut(layout.segment / 2), values.chunks(LANES * layout.segment));
+        // Factors end in a long chain of dependent steps, so 16 are found at a time.
+        for (values, scales) in rounds.zip(scales.chunks_mut(LANES)) {
+            let (mut largest, mut squares) = ([0; LANES], [0.0; LANES]);
+            for (index, values) in values.chunks(layout.segment).enumerate() {
+                let mut size = Size::new(simd);
+                for step in 0..values.len().div_ceil(2 * LANES) {
+                    size.add(load_two(simd, values, 2 * LANES * step));
+                }
+                (largest[index], squares[index]) = (size.largest.reduce_max(), size.squares().reduce_sum());
             }
-            *scales = [scales[0].recip(), f32::from_bits((own_products & folded).reduce_sum() as u32)];
+            let factors = factors(largest.simd_into(simd), squares.simd_into(simd), layout.segment).to_array();
+            for (((values, scales), factor), body) in values.chunks(layout.segment).zip(scales).zip(factors).zip(&mut bodies) {
+                let mut own_products = i32x8::splat(simd, 0);
+                for (step, out) in body.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+                    let words = paired(load_two(simd, values, 2 * LANES * step), f32x16::splat(simd, factor));
+                    let (early, late) = words.split();
+                    own_products += early.pairwise_dot_product(late);
+                    words.bitcast::<f32x16<S>>().store_array(out);
+                }
+                *scales = [factor.recip(), f32::from_bits((own_products & folded).reduce_sum() as u32)];
+            }
         }
     }
 
-    /// `out[index * stride + lane] = rows[lane][index]`, for rows of one length.
-    pub fn transpose(simd; rows: [&[f32]; LANES], out: &mut [f32], stride: usize) {
-        let length = rows[0].len();
-        let mut whole = [&[][..]; LANES];
-        for (whole, row) in whole.iter_mut().zip(rows) {
-            *whole = row[..length].as_chunks().0;
+    /// `strip` starts at the first word of these lanes.
+    fn pack_lanes(simd; layout: &Layout, segment: usize, values: &[Lanes], strip: &mut [Lanes]) {
+        let (width, body, scale) = (layout.lanes / LANES, layout.body(segment), layout.scale(segment));
+        if !layout.integer {
+            return values.iter().zip(body).for_each(|(values, word)| strip[word * width] = *values);
         }
-        for (step, out) in out.chunks_mut(LANES * stride).take(length / LANES).enumerate() {
-            let mut block = [f32x16::splat(simd, 0.0); LANES];
-            unrolled!(lane in [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15] {
-                block[lane] = f32x16::load_array_ref(simd, &whole[lane][step]);
+        let mut sizes = [Size::new(simd); 2];
+        for quad in values.as_chunks::<4>().0 {
+            unrolled!(at in [0, 1] { sizes[at].add([f32x16::load_array_ref(simd, &quad[at]), f32x16::load_array_ref(simd, &quad[at + 2])]) });
+        }
+        let (largest, squares) = (sizes[0].largest.max(sizes[1].largest), sizes[0].squares() + sizes[1].squares());
+        let (factors, mut own_products) = (factors(largest, squares, layout.segment), i32x16::splat(simd, 0));
+        for (step, values) in values.as_chunks::<{ 2 * LANES }>().0.iter().enumerate() {
+            let out = &mut strip[(body.start + step * LANES) * width..][..(LANES - 1) * width + 1];
+            unrolled!(word in [0, 1, 2, 3, 4, 5, 6, 7] {
+                let mut words = [i16x32::splat(simd, 0); 2];
+                unrolled!(half in [0, 1] {
+                    let at = word + half * LANES / 2;
+                    let pair = [f32x16::load_array_ref(simd, &values[at]), f32x16::load_array_ref(simd, &values[at + LANES])];
+                    words[half] = paired(pair, factors);
+                    words[half].bitcast::<f32x16<S>>().store_array(&mut out[at * width]);
+                });
+                if word < FOLDED {
+                    own_products += words[0].pairwise_dot_product(words[1]);
+                }
             });
-            let (block, out) = (shuffled(shuffled(shuffled(shuffled(block)))), &mut out[..(LANES - 1) * stride + LANES]);
-            unrolled!(index in [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15] {
-                block[index].store_slice(&mut out[index * stride..][..LANES]);
-            });
         }
-        for index in length / LANES * LANES..length {
-            out[index * stride..].iter_mut().zip(rows).for_each(|(out, row)| *out = row[index]);
-        }
+        (1.0 / factors).store_array(&mut strip[scale * width]);
+        own_products.bitcast::<f32x16<S>>().store_array(&mut strip[(scale + 1) * width]);
     }
 }
 
-/// A perfect shuffle of all values. Four of them transpose the block.
+/// Rounds values, and those 16 later, into the halves of words. That pairing takes no shuffle.
 #[inline(always)]
-fn shuffled<S: Simd>(block: [f32x16<S>; LANES]) -> [f32x16<S>; LANES] {
-    let mut out = block;
-    unrolled!(index in [0, 1, 2, 3, 4, 5, 6, 7] {
-        (out[2 * index], out[2 * index + 1]) = block[index].interleave(block[index + LANES / 2]);
-    });
-    out
+fn paired<S: Simd>([low, high]: [f32x16<S>; 2], factors: f32x16<S>) -> i16x32<S> {
+    let low: i32x16<S> = low.mul_add(factors, ROUNDER).bitcast();
+    let high: i32x16<S> = high.mul_add(factors, ROUNDER).bitcast();
+    ((low & 0xffff) | (high << 16)).bitcast()
 }
 
 #[inline(always)]
@@ -157,22 +182,38 @@ fn load_two<S: Simd>(simd: S, x: &[f32], at: usize) -> [f32x16<S>; 2] {
     }
 }
 
-/// What to multiply `x` by before rounding. It is NaN if a value is not finite, so that the conversion hides nothing.
+/// How large some values are, lane by lane.
+#[derive(Clone, Copy)]
+struct Size<S: Simd> {
+    largest: i32x16<S>,
+    squares: [f32x16<S>; 2],
+}
+
+impl<S: Simd> Size<S> {
+    #[inline(always)]
+    fn new(simd: S) -> Self {
+        Self { largest: i32x16::splat(simd, 0), squares: [f32x16::splat(simd, 0.0); 2] }
+    }
+
+    #[inline(always)]
+    fn add(&mut self, [low, high]: [f32x16<S>; 2]) {
+        self.largest = self.largest.max(magnitude_bits(low).max(magnitude_bits(high)));
+        self.squares = [low.mul_add(low, self.squares[0]), high.mul_add(high, self.squares[1])];
+    }
+
+    #[inline(always)]
+    fn squares(&self) -> f32x16<S> {
+        self.squares[0] + self.squares[1]
+    }
+}
+
+/// What to multiply segments by before rounding. It is NaN if a value is not finite, so that the conversion hides nothing.
 #[inline(always)]
-fn factor<S: Simd>(simd: S, x: &[f32]) -> f32 {
-    let (mut largest, mut squares) = (i32x16::splat(simd, 0), [f32x16::splat(simd, 0.0); 2]);
-    for step in 0..x.len().div_ceil(2 * LANES) {
-        let [low, high] = load_two(simd, x, 2 * LANES * step);
-        largest = largest.max(magnitude_bits(low).max(magnitude_bits(high)));
-        squares = [low.mul_add(low, squares[0]), high.mul_add(high, squares[1])];
-    }
-    let largest = f32::from_bits(largest.reduce_max() as u32);
-    if (1e-15..1e15).contains(&largest) {
-        (VALUE_LIMIT / largest).min(NORM_LIMIT / (squares[0] + squares[1]).reduce_sum().sqrt())
-    } else if largest.is_finite() {
-        // The squares have left F32's range, so bound the norm by the largest value.
-        VALUE_LIMIT / (x.len() as f32).sqrt() / largest.max(1e-33)
-    } else {
-        f32::NAN
-    }
+fn factors<S: Simd>(largest: i32x16<S>, squares: f32x16<S>, length: usize) -> f32x16<S> {
+    let (simd, largest) = (largest.simd, largest.bitcast::<f32x16<S>>());
+    let by_value = VALUE_LIMIT / largest.max(1e-33);
+    // Where the squares have left F32's range, the largest value bounds the norm.
+    let has_norm = largest.simd_ge(1e-15) & largest.simd_lt(1e15);
+    let factors = has_norm.select(by_value.min(NORM_LIMIT / squares.sqrt()), by_value * (length as f32).sqrt().recip());
+    largest.simd_le(f32::MAX).select(factors, f32x16::splat(simd, f32::NAN))
 }

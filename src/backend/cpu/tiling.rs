@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::context::TASK_VALUES;
-use super::kernel::{Kernel, Multiplication, Operand};
+use super::kernel::{Kernel, Operand};
 use super::memory::Local;
 use super::team::Team;
 use super::tile::ROWS;
@@ -13,8 +13,10 @@ use crate::simd::{prefetch_all, prefetch_near, vectors};
 const TILE_ROWS: usize = 128;
 /// Divides the vocabulary step, so that the head's sums fall into the same groups for any slab.
 const TILE_COLUMNS: usize = 256;
-/// What a task may decode at a time, in words.
-const FRESH_WORDS: usize = 80 << 10;
+/// The most rows for which stored weights are decoded at a time.
+const STORED_ROWS: usize = 1024;
+/// A task's sums stay in the second-level cache.
+const TASK_SUMS: usize = 80 << 10;
 
 /// One row of a product.
 #[derive(Clone, Copy)]
@@ -61,14 +63,17 @@ pub fn scratch_words(kernel: Kernel, depth: usize, slots: usize, experts: usize)
 /// Gets a slot, some columns, and each matrix's sums there; the second are empty if there is one matrix.
 pub type Finish<'a> = &'a (dyn Fn(Slot, Range<usize>, [&mut [f32]; 2]) + Sync);
 
+/// The address of what [`Finish`] will write for a slot and a column.
+type Destination<'a> = &'a (dyn Fn(Slot, usize) -> *const f32 + Sync);
+
 pub struct Tiling<'a> {
     pub team: &'a Team,
     /// One matrix, or two of the same shape.
     pub weights: &'a [Weights<'a>],
     pub order: Order,
     pub input: &'a (dyn Fn(Slot) -> &'a [f32] + Sync),
-    /// The address of what `finish` will write for a slot and a column, if that is worth fetching beforehand.
-    pub destination: Option<&'a (dyn Fn(Slot, usize) -> *const f32 + Sync)>,
+    /// If that is worth fetching beforehand.
+    pub destination: Option<Destination<'a>>,
     /// Each column of each slot comes exactly once.
     pub finish: Finish<'a>,
 }
@@ -110,19 +115,20 @@ impl Tiling<'_> {
         let (packed, weights, threads) = (self.pack(runs, scratch), &self.weights[0], self.team.threads);
         let (layout, mut width) = (weights.layout(), TILE_COLUMNS);
         let crowded = |width: usize| self.order == Order::Runs && weights.outputs() < 4 * threads * width;
-        while width > 64 && (crowded(width) || weights.is_stored() && layout.strips(width) > FRESH_WORDS) {
+        let longest = runs.iter().map(|run| run.slots.len()).max().unwrap_or(0) * self.weights.len();
+        while width > 64 && (crowded(width) || weights.is_stored() && longest * width > TASK_SUMS) {
             width /= 2;
         }
         let groups = weights.outputs().div_ceil(width);
         let columns = |group: usize| group * width..weights.outputs().min((group + 1) * width);
 
-        // Stored weights are decoded by each task, so they get all of their rows in one.
+        // Stored weights are decoded by each task, so they get many rows in one.
         let total: usize = runs.iter().map(|run| run.slots.len()).sum();
         let tasks_a_tile = if self.order == Order::Columns { 1 } else { groups };
         let most_rows = (total * tasks_a_tile / (8 * threads)).clamp(8 * ROWS, tile_rows(layout.depth));
         let mut pieces = Vec::new();
         for (run, packed) in runs.iter().zip(&packed) {
-            let rows = if weights.is_stored() { round_slots() } else { even(run.slots.len(), most_rows) };
+            let rows = even(run.slots.len(), if weights.is_stored() { STORED_ROWS } else { most_rows });
             let parts = run.slots.chunks(rows).zip(packed.chunks(rows * layout.row()));
             pieces.extend(parts.map(|(slots, packed)| (Run { expert: run.expert, slots }, packed)));
         }
@@ -137,40 +143,26 @@ impl Tiling<'_> {
         }
     }
 
-    fn task(&self, run: &Run, packed: &[f32], columns: Range<usize>) {
-        let first = &self.weights[0];
-        first.with_strips(run.expert, columns.clone(), |strips| match self.weights.get(1) {
-            None => self.multiply(run.slots, packed, &[strips], &columns),
-            Some(second) => second.with_strips(run.expert, columns.clone(), |second| {
-                self.multiply(run.slots, packed, &[strips, second], &columns);
-            }),
-        });
-    }
-
-    fn multiply(&self, slots: &[Slot], packed: &[f32], matrices: &[Operand], columns: &Range<usize>) {
-        let (kernel, layout) = (self.weights[0].kernel, self.weights[0].layout());
+    fn task(&self, &Run { expert, slots }: &Run, words: &[f32], columns: Range<usize>) {
+        let (layout, matrices) = (self.weights[0].layout(), self.weights.len());
         // One line more than the width keeps a tile's rows out of each other's cache sets.
-        let (padded, rows) = (columns.len().next_multiple_of(layout.lanes), even(slots.len(), tile_rows(layout.depth)));
-        let stride = matrices.len() * padded + 16;
-        let (mut sums, mut destinations) = (Local::new(rows * stride), Vec::with_capacity(rows));
-        for (slots, words) in slots.chunks(rows).zip(packed.chunks(rows * layout.row())) {
-            destinations.clear();
-            for (matrix, &right) in matrices.iter().enumerate() {
-                if let Some(destination) = self.destination.filter(|_| matrix + 1 == matrices.len()) {
-                    destinations.extend(slots.iter().map(|&slot| destination(slot, columns.start)));
-                }
-                let (left, sums) = (Operand { words, layout, count: slots.len() }, &mut sums[matrix * padded..]);
-                let job = Multiplication::new(left, right, sums, stride);
-                kernel.multiply(Multiplication { destinations: &destinations, ..job });
+        let padded = columns.len().next_multiple_of(layout.lanes);
+        let stride = matrices * padded + 16;
+        let mut sums = Local::new(slots.len().next_multiple_of(ROWS) * stride);
+        let destinations = |of: Destination| slots.iter().map(|&slot| of(slot, columns.start)).collect();
+        let destinations: Vec<_> = self.destination.map(destinations).unwrap_or_default();
+        for (matrix, weights) in self.weights.iter().enumerate() {
+            let (left, sums) = (Operand { words, layout, count: slots.len() }, &mut sums[matrix * padded..]);
+            let destinations = if matrix + 1 == matrices { &destinations[..] } else { &[] };
+            weights.multiply(left, (expert, columns.clone()), (sums, stride), destinations);
+        }
+        for (index, (&slot, sums)) in slots.iter().zip(sums.chunks_mut(stride)).enumerate() {
+            if let Some(later) = destinations.get(index + 3) {
+                vectors(columns.len()).for_each(|column| prefetch_near(later.wrapping_add(column)));
             }
-            for (index, (&slot, sums)) in slots.iter().zip(sums.chunks_mut(stride)).enumerate() {
-                if let Some(later) = destinations.get(index + 3) {
-                    vectors(columns.len()).for_each(|column| prefetch_near(later.wrapping_add(column)));
-                }
-                let (first, second) = sums.split_at_mut(padded);
-                let second = &mut second[..(matrices.len() - 1) * columns.len()];
-                (self.finish)(slot, columns.clone(), [&mut first[..columns.len()], second]);
-            }
+            let (first, second) = sums.split_at_mut(padded);
+            let second = &mut second[..(matrices - 1) * columns.len()];
+            (self.finish)(slot, columns.clone(), [&mut first[..columns.len()], second]);
         }
     }
 }

@@ -2,28 +2,27 @@
 //!
 //! A dense matrix is packed once and serves many batches. An expert serves few rows, so writing its strips to memory
 //! and reading them back would cost more than using them: it stays in its stored form, and each task decodes the
-//! outputs that it is about to use into its own cache. Experts in the mapped file are not even copied.
+//! segment that it is about to use into its own cache. Experts in the mapped file are not even copied.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use anyhow::Result;
 
-use super::kernel::{Kernel, Operand};
+use super::kernel::{Kernel, Multiplication, Operand};
 use super::memory::{self, HostMemory, Local, Reading};
 use super::pack::Layout;
 use super::team::Team;
 use super::{Arithmetic, vector};
 use crate::backend::{Buffer, Element};
 use crate::program::Part;
-use crate::quant::Rows;
-use crate::simd::prefetch;
+use crate::quant::{Panel, Rows};
+use crate::simd::{LANES, vectors};
 
 /// What a task copies.
 const COPY_BYTES: usize = 1 << 18;
 /// A stored part is followed by a word that says whether it was copied.
 const FLAG_BYTES: usize = 4;
-/// How many rows ahead stored bytes are fetched.
-const ROWS_AHEAD: usize = 4;
 
 fn stays_stored(part: &Part) -> bool {
     part.matrix.experts > 1
@@ -49,9 +48,14 @@ pub fn decode(team: &Team, arithmetic: Arithmetic, part: &Part, stored: &Buffer,
         return Ok(());
     }
     let decoder = Decoder::new(arithmetic, part.clone());
-    let lanes = decoder.layout.lanes;
-    team.each(memory::write::<f32>(&to)?.chunks_mut(decoder.layout.strips(lanes)).enumerate(), |(index, strip)| {
-        decoder.pack(&stored, 0, index * lanes..part.outputs.len().min((index + 1) * lanes), strip);
+    let (layout, lanes) = (decoder.layout, decoder.layout.lanes);
+    team.each(memory::write::<f32>(&to)?.chunks_mut(layout.strips(lanes)).enumerate(), |(index, out)| {
+        let outputs = index * lanes..part.outputs.len().min((index + 1) * lanes);
+        if part.matrix.transposed {
+            return decoder.pack_transposed(&stored, outputs, out);
+        }
+        let strip = decoder.strip(&stored, 0, outputs);
+        (0..layout.segments()).for_each(|segment| strip.pack(segment, None, (layout, segment), out));
     });
     Ok(())
 }
@@ -70,36 +74,61 @@ impl Decoder {
         Self { layout, factors: part.matrix.factors(), element, part }
     }
 
-    /// Packs `outputs`, counted from the part's first, of one expert.
-    fn pack(&self, stored: &[u8], expert: usize, outputs: Range<usize>, strips: &mut [f32]) {
-        let (matrix, layout, depth) = (&self.part.matrix, self.layout, self.layout.depth);
-        let columns = matrix.tensor.columns();
-        let rows = Rows { kind: matrix.tensor.kind, columns, bytes: stored, scale: self.factors[expert] };
-        let (first_stored, row_bytes) = (self.part.stored_rows().start, rows.kind.row_bytes(columns));
-        let decode = |row: usize, out: &mut [f32]| {
-            let row = expert * matrix.expert_rows() + matrix.runs.row(row) - first_stored;
-            let later = stored.as_ptr().wrapping_add((row + ROWS_AHEAD) * row_bytes);
-            (0..row_bytes).step_by(64).for_each(|at| prefetch(later.wrapping_add(at).cast()));
-            rows.decode(row, out);
-            vector::round(out, self.element);
-        };
-        if matrix.transposed {
-            let (mut row, mut values) = (Local::new(columns), Local::new(outputs.len() * depth));
-            for run in outputs.start / columns..outputs.end.div_ceil(columns) {
-                for input in 0..depth {
-                    decode(run * depth + input, &mut row);
-                    for output in outputs.start.max(run * columns)..outputs.end.min((run + 1) * columns) {
-                        values[(output - outputs.start) * depth + input] = row[output - run * columns];
-                    }
+    /// An expert's stored rows, and where each of its chosen rows is among them.
+    fn rows<'a>(&'a self, bytes: &'a [u8], expert: usize) -> (Rows<'a>, impl Fn(usize) -> usize) {
+        let (matrix, first_stored) = (&self.part.matrix, self.part.stored_rows().start);
+        let rows =
+            Rows { kind: matrix.tensor.kind, columns: matrix.tensor.columns(), bytes, scale: self.factors[expert] };
+        (rows, move |row| expert * matrix.expert_rows() + matrix.runs.row(row) - first_stored)
+    }
+
+    /// `outputs` count from the part's first.
+    fn strip<'a>(&'a self, stored: &'a [u8], expert: usize, outputs: Range<usize>) -> Strip<'a> {
+        let (rows, place) = self.rows(stored, expert);
+        let row = |output: usize| place(self.part.outputs.start + (outputs.start + output).min(outputs.end - 1));
+        let panels = vectors(outputs.len()).map(|first| rows.panel(|lane| row(first + lane))).collect();
+        Strip { decoder: self, panels, count: outputs.len() }
+    }
+
+    /// Here a stored row has one input's weights for a run of outputs.
+    fn pack_transposed(&self, stored: &[u8], outputs: Range<usize>, out: &mut [f32]) {
+        let ((rows, place), layout) = (self.rows(stored, 0), self.layout);
+        let (columns, run_size) = (rows.columns, layout.depth * rows.columns);
+        let runs = outputs.start / columns..outputs.end.div_ceil(columns);
+        let mut values = Local::new(runs.len() * run_size);
+        rows.decode_chosen(|row| place(runs.start * layout.depth + row), &mut values);
+        vector::round(&mut values, self.element);
+        for segment in 0..layout.segments() {
+            layout.pack_strips(segment, outputs.len(), out, |first, out| {
+                let output = |lane: usize| (outputs.start + first + lane).min(outputs.end - 1);
+                let starts: [_; LANES] =
+                    from_fn(|lane| (output(lane) / columns - runs.start) * run_size + output(lane) % columns);
+                for (input, out) in layout.values(segment).zip(out) {
+                    *out = starts.map(|start| values[start + input * columns]);
                 }
-            }
-            return layout
-                .pack_strips(outputs.len(), strips, |output, row| layout.pack_row(&values[output * depth..], row));
+            });
         }
-        let mut values = Local::new(depth);
-        layout.pack_strips(outputs.len(), strips, |output, row| {
-            decode(self.part.outputs.start + outputs.start + output, &mut values);
-            layout.pack_row(&values, row);
+    }
+}
+
+/// The stored rows of one strip.
+struct Strip<'a> {
+    decoder: &'a Decoder,
+    panels: Vec<Panel<'a>>,
+    count: usize,
+}
+
+impl Strip<'_> {
+    /// Packs a segment as the given one of `layout`. Meanwhile it fetches the next, which after the last is in `later`.
+    fn pack(&self, segment: usize, later: Option<&Self>, (layout, place): (Layout, usize), out: &mut [f32]) {
+        let whole = self.decoder.layout;
+        let (later, next) = if segment + 1 < whole.segments() { (Some(self), segment + 1) } else { (later, 0) };
+        layout.pack_strips(place, self.count, out, |first, values| {
+            if let Some(panel) = later.and_then(|later| later.panels.get(first / LANES)) {
+                panel.prefetch(whole.values(next));
+            }
+            self.panels[first / LANES].decode(whole.values(segment).start, values);
+            vector::round(values.as_flattened_mut(), self.decoder.element);
         });
     }
 }
@@ -127,21 +156,43 @@ impl<'a> Weights<'a> {
         self.decoder.part.outputs.len()
     }
 
-    /// Whether [`Self::with_strips`] decodes each time.
+    /// Whether [`Self::multiply`] decodes each time.
     pub fn is_stored(&self) -> bool {
         stays_stored(&self.decoder.part)
     }
 
-    /// Calls `multiply` with the strips of `outputs`, which starts at a whole strip.
-    pub fn with_strips(&self, expert: usize, outputs: Range<usize>, multiply: impl FnOnce(Operand)) {
-        let (layout, count) = (self.decoder.layout, outputs.len());
+    /// Multiplies `left` by `outputs`, which start at a whole strip. The rest is as in a [`Multiplication`].
+    pub fn multiply(
+        &self,
+        left: Operand,
+        (expert, outputs): (usize, Range<usize>),
+        (sums, stride): (&mut [f32], usize),
+        destinations: &[*const f32],
+    ) {
+        let (layout, part) = (self.decoder.layout, &self.decoder.part);
         if !self.is_stored() {
-            let bytes = 4 * layout.strips(outputs.start)..4 * layout.strips(outputs.end);
-            return multiply(Operand { words: bytemuck::cast_slice(&self.bytes[bytes]), layout, count });
+            let words =
+                bytemuck::cast_slice(&self.bytes[4 * layout.strips(outputs.start)..4 * layout.strips(outputs.end)]);
+            let job = Multiplication::new(left, Operand { words, layout, count: outputs.len() }, sums, stride);
+            return self.kernel.multiply(Multiplication { destinations, ..job });
         }
-        let (part, mut strips) = (&self.decoder.part, Local::new(layout.strips(count)));
         let stored = if self.in_file { &part.matrix.tensor.bytes()[part.stored_bytes()] } else { &self.bytes };
-        self.decoder.pack(stored, expert, outputs, &mut strips);
-        multiply(Operand { words: &strips, layout, count });
+        let strip = |first: usize| self.decoder.strip(stored, expert, first..outputs.end.min(first + layout.lanes));
+        let mut strips = outputs.clone().step_by(layout.lanes).map(strip).peekable();
+        let (mut words, mut column) = (Local::new(layout.alone(0).strips(layout.lanes)), 0);
+        while let Some(strip) = strips.next() {
+            let destinations: Vec<_> = destinations.iter().map(|start| start.wrapping_add(column)).collect();
+            for segment in 0..layout.segments() {
+                strip.pack(segment, strips.peek(), (layout.alone(segment), 0), &mut words);
+                let right = Operand { words: &words, layout: layout.alone(segment), count: strip.count };
+                let job = Multiplication::new(left, right, &mut sums[column..], stride);
+                self.kernel.multiply(Multiplication {
+                    segments: segment..segment + 1,
+                    destinations: &destinations,
+                    ..job
+                });
+            }
+            column += layout.lanes;
+        }
     }
 }

@@ -212,9 +212,7 @@ impl Module {
     fn tile(&self, matrix: &Matrix, expert: usize, row: usize, moments: &Moments) -> (Dense, Option<[Dense; 2]>) {
         let (stored, count) = (matrix.tensor.stored_rows(), ROWS_AT_ONCE.min(matrix.expert_rows() - row));
         let mut weights = Dense::zeros(stored.columns, count);
-        for (at, out) in weights.as_mut_slice().chunks_mut(stored.columns).enumerate() {
-            stored.decode(expert * matrix.expert_rows() + row + at, out);
-        }
+        stored.decode(expert * matrix.expert_rows() + row, weights.as_mut_slice());
         let halves = moments.drift.each_ref();
         let drift = match self.aim {
             Aim::Outputs => Some(halves.map(|half| half * &weights)),

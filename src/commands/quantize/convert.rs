@@ -67,7 +67,7 @@ impl Piece<'_> {
         for (first, out) in self.rows.clone().step_by(together).zip(out.chunks_mut(together * row_bytes)) {
             x.resize(out.len() / row_bytes * columns, 0.0);
             decoded.resize(x.len(), 0.0);
-            (first..).zip(x.chunks_mut(columns)).for_each(|(row, x)| self.stored.decode(row - self.first, x));
+            self.stored.decode(first - self.first, &mut x);
             fill(first, &x, out)?;
             Rows { kind, columns: x.len(), bytes: out, scale: 1.0 }.decode(0, &mut decoded);
             total = [total, Error::between(&x, &decoded)].into_iter().sum();

@@ -69,16 +69,20 @@ fn compare(sides: [(Arc<Tensor>, Vec<f32>); 2]) -> TensorDiff {
     let (columns, stack) = (base.columns(), base.dim(2).max(quant.dim(2)));
     let (rows, step) = (base.rows() / stack.max(1), RUN_WEIGHTS.div_ceil(columns.max(1)));
     let run = |part: usize, range: Range<usize>| -> Error {
-        let mut values = [vec![0.0; columns], vec![0.0; columns]];
+        let mut values = [Vec::new(), Vec::new()];
         let stored = sides.each_ref().map(|(tensor, scales)| {
             let plain = tensor.stored_rows();
             Rows { scale: plain.scale * scales[part % scales.len()], ..plain }
         });
-        let row = |row: usize| {
-            stored.iter().zip(&mut values).for_each(|(stored, out)| stored.decode(part * rows + row, out));
+        let together = stored[1].best_count();
+        let some_rows = |first: usize| {
+            for (stored, out) in stored.iter().zip(&mut values) {
+                out.resize(together.min(range.end - first) * columns, 0.0);
+                stored.decode(part * rows + first, out);
+            }
             Error::between(&values[0], &values[1])
         };
-        range.map(row).sum()
+        range.clone().step_by(together).map(some_rows).sum()
     };
     let part = |part: usize| {
         let runs = (0..rows).into_par_iter().step_by(step).map(|start| run(part, start..rows.min(start + step)));

@@ -6,7 +6,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16};
 
 use super::levels::{Levels, Rounded};
-use crate::simd::LANES;
+use crate::simd::{LANES, transposed};
 
 const LARGEST_GROUP: usize = 32;
 /// Of a group's largest importance, the share that every weight has at least, so that sums of it are never 0.
@@ -41,16 +41,6 @@ pub(super) fn inverse<S: Simd>(value: f32x16<S>) -> f32x16<S> {
 }
 
 #[inline(always)]
-fn transpose<S: Simd>(square: &mut [f32x16<S>; LANES]) {
-    for _ in 0..4 {
-        let before = *square;
-        for at in 0..LANES / 2 {
-            (square[2 * at], square[2 * at + 1]) = before[at].interleave(before[at + LANES / 2]);
-        }
-    }
-}
-
-#[inline(always)]
 fn load<S: Simd>(simd: S, values: &[f32], width: usize, columns: &mut Columns<S>) {
     for (part, square) in columns[..width].as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
         for (lane, vector) in square.iter_mut().enumerate() {
@@ -59,7 +49,7 @@ fn load<S: Simd>(simd: S, values: &[f32], width: usize, columns: &mut Columns<S>
                 None => f32x16::splat(simd, 0.0),
             };
         }
-        transpose(square);
+        *square = transposed(*square);
     }
 }
 
@@ -153,7 +143,7 @@ impl<S: Simd> Batch<S> {
             }
         }
         for (part, square) in found[..self.width].as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
-            transpose(square);
+            *square = transposed(*square);
             for (group, vector) in codes.chunks_exact_mut(self.width).zip(square) {
                 for (code, bits) in group[part * LANES..][..LANES].iter_mut().zip(vector.to_array()) {
                     *code = bits.to_bits() as u16;
