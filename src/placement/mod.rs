@@ -29,7 +29,7 @@ pub use summary::{DeviceSummary, RuleSummary, Summary, bytes};
 
 use crate::backend::Sizes;
 use crate::gguf::{ModelFile, Tensor};
-use crate::program::{Program, Sample, Value};
+use crate::program::{Op, Program, Sample, Value};
 use homes::Homes;
 use layout::Problem;
 
@@ -92,6 +92,10 @@ pub fn plan(
     let samples = Samples::new(samples, &used);
     let rows = samples.rows(0..samples.len());
     ensure!(u32::try_from(rows).is_ok(), "the text has {rows} tokens; the limit is {}", u32::MAX);
+
+    for step in program.steps.iter_mut().filter(|step| matches!(step.op, Op::Product(_))) {
+        step.op.tables_mut().into_iter().for_each(|matrix| matrix.rows_served = rows);
+    }
 
     let layers = homes::step_layers(&program);
     let at_home = |tensor: &Tensor, step: usize| homes.home(tensor, Some(layers[step])) != CPU;

@@ -46,13 +46,15 @@ pub struct Matrix {
     pub scale: Option<Arc<Tensor>>,
     /// The product is in F32 at every precision, and its input is wide. Routers need that.
     pub exact: bool,
+    /// At most this many rows of a product meet it after each decoding.
+    pub rows_served: usize,
 }
 
 impl Matrix {
     /// All rows of a tensor.
     pub fn of(tensor: Arc<Tensor>) -> Self {
         let runs = RowRuns::of(0..tensor.rows());
-        Self { tensor, experts: 1, runs, transposed: false, scale: None, exact: false }
+        Self { tensor, experts: 1, runs, transposed: false, scale: None, exact: false, rows_served: usize::MAX }
     }
 
     pub fn inputs(&self) -> usize {

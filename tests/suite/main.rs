@@ -6,6 +6,7 @@ mod base_files;
 pub mod binary;
 mod calibration;
 mod compare;
+mod cpu_paths;
 mod deepseek_r1;
 mod devices;
 mod diff;

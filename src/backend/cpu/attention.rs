@@ -165,12 +165,12 @@ impl Head<'_> {
         let (kernel, count, scale) = (self.context.arithmetic.kernel, rows.len(), self.op.scale);
         let (of_queries, value_size) = (self.keys.layout, self.values.count);
         let (score_stride, sum_stride) = (KEY_SPAN + LANES, value_size.next_multiple_of(kernel.lanes));
-        let mut queries = Local::new(QUERY_BLOCK * of_queries.row());
+        let mut queries = Local::new(of_queries.tiles(QUERY_BLOCK));
         let (mut scores, mut sums) = (Local::new(QUERY_BLOCK * score_stride), Local::new(QUERY_BLOCK * sum_stride));
-        let mut shares = Local::new(QUERY_BLOCK * kernel.layout_with(KEY_SPAN, kernel.segment).row());
+        let mut shares = Local::new(kernel.layout_with(KEY_SPAN, kernel.segment).tiles(QUERY_BLOCK));
         let (mut tops, mut totals) = ([f32::MIN; QUERY_BLOCK], [0.0; QUERY_BLOCK]);
-        for (row, packed) in rows.clone().zip(queries.chunks_mut(of_queries.row())) {
-            of_queries.pack_row(query(row), packed);
+        for (index, row) in rows.clone().enumerate() {
+            of_queries.pack_row(query(row), index, &mut queries);
         }
 
         let seen = self.visible(rows.start).start / kernel.segment * kernel.segment..self.visible(rows.end - 1).end;
@@ -191,8 +191,8 @@ impl Head<'_> {
                 }
                 (tops[index], totals[index]) = (top, totals[index] + total);
             }
-            for (scores, packed) in scores.chunks(score_stride).zip(shares.chunks_mut(layout.row())).take(count) {
-                layout.pack_row(scores, packed);
+            for (index, scores) in scores.chunks(score_stride).take(count).enumerate() {
+                layout.pack_row(scores, index, &mut shares);
             }
             let (left, right) = (Operand { words: &shares, layout, count }, self.values.operand(0..value_size));
             let job = Multiplication::new(left, right, &mut sums, sum_stride);

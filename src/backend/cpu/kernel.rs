@@ -6,11 +6,13 @@ use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16};
 
 use super::pack::Layout;
-use super::tile::{self, FLOATS, INTEGERS, Line, ROWS, WINOGRAD};
-use crate::simd::{LANES, prefetch, unrolled, vectorized};
+use super::tile::{self, FLOATS, INTEGERS, Line, ROWS, Streams, WINOGRAD};
+use crate::simd::{LANES, prefetch, prefetch_near, unrolled, vectorized};
 
 /// Words in a segment.
 const SEGMENT_WORDS: usize = 128;
+/// How far ahead the left operand is fetched.
+const TILES_AHEAD: usize = 3;
 
 #[derive(Clone, Copy)]
 pub struct Kernel {
@@ -22,7 +24,7 @@ pub struct Kernel {
     winograd: bool,
 }
 
-/// Packed rows, with room for whole tiles of them, or strips.
+/// Tiles or strips.
 #[derive(Clone, Copy)]
 pub struct Operand<'a> {
     pub words: &'a [f32],
@@ -94,10 +96,10 @@ impl Kernel {
     }
 }
 
-/// AMD's cores with AVX-512 have four vector pipes, of which two multiply. Intel's have two.
+/// AMD's cores have four vector pipes, of which at most two multiply. Intel's have two or three.
 fn has_spare_adders() -> bool {
     #[cfg(target_arch = "x86_64")]
-    return strip_lanes() > LANES && is_x86_feature_detected!("sse4a");
+    return is_x86_feature_detected!("sse4a");
     #[cfg(not(target_arch = "x86_64"))]
     false
 }
@@ -141,43 +143,42 @@ fn tiles<S: Simd, const WIDTH: usize, const USED: usize, const METHOD: u8>(
     columns: Range<usize>,
 ) {
     let (left, right, stride, partner) = (job.left, job.right, job.stride, job.partner(segment));
-    let (body, scale, row) = (left.layout.body(segment), left.layout.scale(segment), left.layout.row());
-    let (all, lines) = (right.words.as_chunks().0.as_chunks().0, right.layout.row());
+    let (block, pitch, length) = (left.layout.block(segment), left.layout.tiles(1), left.layout.body(segment).len());
+    let (all, lines) = (right.words.as_chunks().0.as_chunks().0, right.layout.strips(1) / (WIDTH * LANES));
     let (strip, start) = (columns.start / (WIDTH * LANES) * lines, right.layout.body(partner).start);
-    let steps: &[[Line<WIDTH>; LANES]] = all[strip + start..][..body.len()].as_chunks().0;
-    let [column_scales, column_terms] = &all[strip + right.layout.scale(partner)..][..2] else {
-        return;
-    };
-
-    // The next block of the right operand comes from memory, so each tile fetches a part of it.
-    let next = if columns.end < right.count { strip + lines + start } else { start + body.len() };
-    let (mut next, tile_count) = (all.as_ptr().wrapping_add(next).cast::<f32>(), left.count.div_ceil(ROWS));
-    let has_next = columns.end < right.count || partner + 1 < right.layout.segments();
-    let share = if has_next { (body.len() * WIDTH).div_ceil(tile_count).min(32) } else { 0 };
+    let steps: &[[Line<WIDTH>; LANES]] = all[strip + start..][..length].as_chunks().0;
+    let [column_scales, column_terms] = &all[strip + right.layout.scale(partner)..][..2] else { return };
     let (add, last) = (job.add || segment > 0, segment + 1 == left.layout.segments());
+    let (is_last_strip, tile_count) = (columns.end == right.count, left.count.div_ceil(ROWS));
     let mut destinations = if last { job.destinations } else { &[] }.chunks(ROWS);
 
+    // The next pass over the tiles is with the next strip, or else with the first strip's next segment.
+    let (next_right, next_left) = if is_last_strip {
+        (start + length, if last { 0 } else { block.end })
+    } else {
+        (strip + lines + start, block.start)
+    };
+    let has_next = !is_last_strip || partner + 1 < right.layout.segments();
+    let right_lines = if has_next { (WIDTH * LANES).div_ceil(tile_count).min(4) } else { 0 };
+    let mut streams =
+        Streams { left: left.words.as_ptr(), right: all.as_ptr().wrapping_add(next_right).cast(), right_lines };
+
     for tile in 0..tile_count {
-        for _ in 0..share {
-            prefetch(next);
-            next = next.wrapping_add(LANES);
-        }
+        let later = tile + TILES_AHEAD.min(tile_count);
+        let later =
+            if later < tile_count { later * pitch + block.start } else { (later - tile_count) * pitch + next_left };
+        streams.left = left.words.as_ptr().wrapping_add(later);
+        prefetch(streams.left.wrapping_add(ROWS * length));
         for destination in destinations.next().unwrap_or_default() {
             (0..USED).for_each(|vector| prefetch(destination.wrapping_add(columns.start + vector * LANES)));
         }
-        let rows = &left.words[tile * ROWS * row..][..ROWS * row];
+        let (rows, scales) = left.words[tile * pitch + block.start..][..ROWS * length + LANES].split_at(ROWS * length);
+        prefetch_near(scales.as_ptr());
         let mut words = [&[][..]; ROWS];
+        unrolled!(index < ROWS { words[index] = rows[index * length..][..length].as_chunks().0 });
+        let products = tile::products::<S, WIDTH, USED, METHOD>(simd, words, steps, &mut streams);
         unrolled!(index < ROWS {
-            let packed = &rows[index * row..][..row];
-            words[index] = packed[body.clone()].as_chunks().0;
-            prefetch(&packed[scale]);
-            if columns.end == right.count && !last {
-                body.clone().step_by(LANES).for_each(|word| prefetch(packed.as_ptr().wrapping_add(word + body.len())));
-            }
-        });
-        let products = tile::products::<S, WIDTH, USED, METHOD>(simd, words, steps);
-        unrolled!(index < ROWS {
-            let &[row_scale, row_term] = rows[index * row + scale..].first_chunk().expect("a row has its scales");
+            let (row_scale, row_term) = (scales[2 * index], scales[2 * index + 1]);
             let out = &mut job.sums[(tile * ROWS + index) * stride + columns.start..][..USED * LANES];
             unrolled!(vector < USED {
                 let (mut product, out) = (products[index][vector], &mut out.as_chunks_mut().0[vector]);
@@ -207,8 +208,8 @@ mod tests {
         let (layout, rows, columns) = (kernel.layout(depth), left.len() / depth, right.len() / depth);
         let (padded, stride) = (rows.next_multiple_of(ROWS), columns.next_multiple_of(kernel.lanes));
         let [mut packed, mut strips, mut sums] =
-            [padded * layout.row(), layout.strips(columns), padded * stride].map(Local::new);
-        left.chunks(depth).zip(packed.chunks_mut(layout.row())).for_each(|(row, out)| layout.pack_row(row, out));
+            [layout.tiles(rows), layout.strips(columns), padded * stride].map(Local::new);
+        left.chunks(depth).enumerate().for_each(|(index, row)| layout.pack_row(row, index, &mut packed));
         for segment in 0..layout.segments() {
             layout.pack_strips(segment, columns, &mut strips, |first, out| {
                 let start = |lane: usize| (first + lane).min(columns - 1) * depth + layout.values(segment).start;

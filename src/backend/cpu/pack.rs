@@ -1,9 +1,12 @@
 //! The layout of both operands of a product, and the rounding to 16-bit integers.
 //!
 //! A vector (a row of activations, or one output's weights) is cut along the summed axis into segments, and packed as
-//! words. A word is one F32 or two integers; either way it is kept in an `f32`. After the values come two words for each
-//! segment: its scale, and the term that Winograd's product has to take back. The left operand is such rows. The right
-//! operand is *strips*: a few of them transposed, `[word][lane]`.
+//! words. A word is one F32 or two integers; either way it is kept in an `f32`. Each segment also has two words of its
+//! own: its scale, and the term that Winograd's product has to take back.
+//!
+//! The left operand is *tiles* of four rows. For each segment a tile has a block: the rows' words, and then a cache line
+//! with their scales and terms. The right operand is *strips* of a few vectors, as `[word][lane]`, with all scales and
+//! terms at the end.
 //!
 //! Integers are scaled so that their Euclidean norm over the segment stays below the root of 2^31. By the Cauchy-Schwarz
 //! inequality no dot product of two segments can then overflow, and typical values keep 13 bits.
@@ -14,7 +17,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i16x32, i32x8, i32x16};
 
 use super::memory::Local;
-use super::tile::FOLDED;
+use super::tile::{FOLDED, ROWS};
 use crate::simd::*;
 
 /// The root of 2^31, less what rounding can add to a norm.
@@ -59,23 +62,30 @@ impl Layout {
         self.words(values.start)..self.words(values.end)
     }
 
-    /// The word that holds a segment's scale.
+    /// The word of a strip that holds a segment's scale.
     pub fn scale(&self, segment: usize) -> usize {
         self.words(self.depth) + 2 * segment
     }
 
-    /// The words of a packed row.
-    pub fn row(&self) -> usize {
-        self.scale(self.segments()).next_multiple_of(LANES)
-    }
-
     /// The words of the strips for `count` vectors.
     pub fn strips(&self, count: usize) -> usize {
-        count.next_multiple_of(self.lanes) * self.row()
+        count.next_multiple_of(self.lanes) * self.scale(self.segments())
     }
 
-    pub fn pack_row(&self, values: &[f32], row: &mut [f32]) {
-        pack_row(self, &values[..self.depth], row);
+    /// Where a segment's block is in a tile.
+    pub fn block(&self, segment: usize) -> Range<usize> {
+        let body = self.body(segment);
+        ROWS * body.start + LANES * segment..ROWS * body.end + LANES * (segment + 1)
+    }
+
+    /// The words of the tiles for `count` rows.
+    pub fn tiles(&self, count: usize) -> usize {
+        count.div_ceil(ROWS) * (ROWS * self.words(self.depth) + LANES * self.segments())
+    }
+
+    /// Packs row `index` of some tiles.
+    pub fn pack_row(&self, values: &[f32], index: usize, tiles: &mut [f32]) {
+        pack_row(self, &values[..self.depth], index % ROWS, &mut tiles[index / ROWS * self.tiles(1)..]);
     }
 
     /// Packs one segment of `count` vectors. `fill` gives the segment's values of the 16 from the given one on; results
@@ -93,27 +103,19 @@ impl Layout {
         values[length..].fill([0.0; LANES]);
         for first in vectors(count) {
             fill(first, &mut values[..length]);
-            let strip = &mut strips[first / self.lanes * self.lanes * self.row() + first % self.lanes..];
+            let strip = &mut strips[first / self.lanes * self.strips(1) + first % self.lanes..];
             pack_lanes(self, segment, values, strip.as_chunks_mut().0);
         }
     }
 }
 
 vectorized! {
-    fn pack_row(simd; layout: &Layout, values: &[f32], row: &mut [f32]) {
-        let (body, scales) = row.split_at_mut(layout.scale(0));
-        let scales = &mut scales.as_chunks_mut::<2>().0[..layout.segments()];
-        if !layout.integer {
-            body[..values.len()].copy_from_slice(values);
-            body[values.len()..].fill(0.0);
-            return scales.fill([1.0, 0.0]);
-        }
-        let folded = i32x8::from_fn(simd, |word| -i32::from(word < FOLDED));
-        let (mut bodies, rounds) = (body.chunks_mut(layout.segment / 2), values.chunks(LANES * layout.segment));
+    fn pack_row(simd; layout: &Layout, values: &[f32], row: usize, tile: &mut [f32]) {
+        let (folded, mut rest) = (i32x8::from_fn(simd, |word| -i32::from(word < FOLDED)), tile);
         // Factors end in a long chain of dependent steps, so 16 are found at a time.
-        for (values, scales) in rounds.zip(scales.chunks_mut(LANES)) {
+        for values in values.chunks(LANES * layout.segment) {
             let (mut largest, mut squares) = ([0; LANES], [0.0; LANES]);
-            for (index, values) in values.chunks(layout.segment).enumerate() {
+            for (index, values) in values.chunks(layout.segment).enumerate().filter(|_| layout.integer) {
                 let mut size = Size::new(simd);
                 for step in 0..values.len().div_ceil(2 * LANES) {
                     size.add(load_two(simd, values, 2 * LANES * step));
@@ -121,8 +123,18 @@ vectorized! {
                 (largest[index], squares[index]) = (size.largest.reduce_max(), size.squares().reduce_sum());
             }
             let factors = factors(largest.simd_into(simd), squares.simd_into(simd), layout.segment).to_array();
-            for (((values, scales), factor), body) in values.chunks(layout.segment).zip(scales).zip(factors).zip(&mut bodies) {
-                let mut own_products = i32x8::splat(simd, 0);
+            for (index, values) in values.chunks(layout.segment).enumerate() {
+                let length = layout.words(values.len());
+                let block = rest.split_off_mut(..ROWS * length + LANES).expect("a tile has each segment's block");
+                let (body, scales) = block.split_at_mut(ROWS * length);
+                let (body, scales) = (&mut body[row * length..][..length], &mut scales.as_chunks_mut().0[row]);
+                if !layout.integer {
+                    body[..values.len()].copy_from_slice(values);
+                    body[values.len()..].fill(0.0);
+                    *scales = [1.0, 0.0];
+                    continue;
+                }
+                let (factor, mut own_products) = (factors[index % LANES], i32x8::splat(simd, 0));
                 for (step, out) in body.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
                     let words = paired(load_two(simd, values, 2 * LANES * step), f32x16::splat(simd, factor));
                     let (early, late) = words.split();

@@ -9,7 +9,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i16x32, i32x16};
 
-use crate::simd::{LANES, unrolled};
+use crate::simd::{LANES, prefetch, unrolled};
 
 pub const ROWS: usize = 4;
 /// Of each 16 words, this many are folded with the one 8 later. The rest are multiplied plainly, to keep all pipes busy.
@@ -23,6 +23,26 @@ pub const WINOGRAD: u8 = 2;
 /// One word of each lane of a strip that is `WIDTH` vectors wide.
 pub type Line<const WIDTH: usize> = [[f32; LANES]; WIDTH];
 
+/// What later tiles will need. It is fetched a little at each step, because a burst would stall the products.
+pub struct Streams {
+    pub left: *const f32,
+    pub right: *const f32,
+    /// Cache lines of the right operand a step.
+    pub right_lines: usize,
+}
+
+impl Streams {
+    #[inline(always)]
+    fn advance(&mut self) {
+        unrolled!(line < ROWS { prefetch(self.left.wrapping_add(line * LANES)) });
+        self.left = self.left.wrapping_add(ROWS * LANES);
+        for _ in 0..self.right_lines {
+            prefetch(self.right);
+            self.right = self.right.wrapping_add(LANES);
+        }
+    }
+}
+
 /// The products for the first `USED` vectors of the strip: the bits of integers, unless `METHOD` is [`FLOATS`].
 /// Winograd's still hold the operands' own terms.
 #[inline(always)]
@@ -30,13 +50,19 @@ pub fn products<S: Simd, const WIDTH: usize, const USED: usize, const METHOD: u8
     simd: S,
     left: [&[[f32; LANES]]; ROWS],
     right: &[[Line<WIDTH>; LANES]],
+    streams: &mut Streams,
 ) -> [[f32x16<S>; USED]; ROWS] {
     let mut sums = [[f32x16::splat(simd, 0.0); USED]; ROWS];
     let steps = left[0].iter().zip(left[1]).zip(left[2].iter().zip(left[3]));
     for (((first, second), (third, fourth)), right) in steps.zip(right) {
         let left = [first, second, third, fourth];
-        if METHOD == WINOGRAD {
-            unrolled!(word in [0, 1, 2, 3, 4] { mixed(simd, left, right, word, &mut sums) });
+        streams.advance();
+        if METHOD == WINOGRAD && WIDTH == 1 {
+            // There are too few registers to mix the two kinds.
+            unrolled!(word in [0, 1, 2, 3, 4] { folded::<S, WIDTH, USED, false>(simd, left, right, word, &mut sums) });
+            unrolled!(word in [0, 1, 2, 3, 4, 5] { plain::<S, WIDTH, USED, METHOD>(simd, left, right, UNFOLDED[word], &mut sums) });
+        } else if METHOD == WINOGRAD {
+            unrolled!(word in [0, 1, 2, 3, 4] { folded::<S, WIDTH, USED, true>(simd, left, right, word, &mut sums) });
             plain::<S, WIDTH, USED, METHOD>(simd, left, right, UNFOLDED[FOLDED], &mut sums);
         } else {
             for quad in 0..LANES / 4 {
@@ -67,10 +93,10 @@ fn plain<S: Simd, const WIDTH: usize, const USED: usize, const METHOD: u8>(
     });
 }
 
-/// One folded pair of words and one plain word, instruction by instruction in turn. Of the orders tried on Zen 5, this
-/// shares the pipes best.
+/// One folded pair of words. If `MIXED`, a plain word takes turns with it, instruction by instruction: of the orders
+/// tried on Zen 5, this shares the pipes best.
 #[inline(always)]
-fn mixed<S: Simd, const WIDTH: usize, const USED: usize>(
+fn folded<S: Simd, const WIDTH: usize, const USED: usize, const MIXED: bool>(
     simd: S,
     left: [&[f32; LANES]; ROWS],
     right: &[Line<WIDTH>; LANES],
@@ -88,7 +114,9 @@ fn mixed<S: Simd, const WIDTH: usize, const USED: usize>(
             let d: i16x32<S> = f32x16::load_array_ref(simd, &right[words[1]][vector]).bitcast();
             let f: i16x32<S> = f32x16::load_array_ref(simd, &right[words[2]][vector]).bitcast();
             sums[row][vector] = add_products(sums[row][vector].bitcast(), a + d, b + c).bitcast();
-            sums[other][vector] = add_products(sums[other][vector].bitcast(), e, f).bitcast();
+            if MIXED {
+                sums[other][vector] = add_products(sums[other][vector].bitcast(), e, f).bitcast();
+            }
         });
     });
 }

@@ -15,6 +15,8 @@ const TILE_ROWS: usize = 128;
 const TILE_COLUMNS: usize = 256;
 /// The most rows for which stored weights are decoded at a time.
 const STORED_ROWS: usize = 1024;
+/// Smaller weights stay in the shared cache while every thread reads them.
+const SHARED_WORDS: usize = 2 << 20;
 /// A task's sums stay in the second-level cache.
 const TASK_SUMS: usize = 80 << 10;
 
@@ -57,7 +59,7 @@ fn round_slots() -> usize {
 
 /// The scratch, in words, for a product over `slots` slots.
 pub fn scratch_words(kernel: Kernel, depth: usize, slots: usize, experts: usize) -> usize {
-    kernel.layout(depth).row() * round_slots().min(slots + experts * ROWS)
+    kernel.layout(depth).tiles(round_slots().min(slots + experts * ROWS))
 }
 
 /// Gets a slot, some columns, and each matrix's sums there; the second are empty if there is one matrix.
@@ -97,47 +99,68 @@ impl Tiling<'_> {
     /// Packs the runs' rows. A run's last tile is filled up with whatever the scratch holds.
     fn pack<'s>(&self, runs: &[Run], mut scratch: &'s mut [f32]) -> Vec<&'s mut [f32]> {
         let layout = self.weights[0].layout();
-        let (size, rows) = (layout.row(), TASK_VALUES.div_ceil(layout.depth));
-        let take = |run: &Run| scratch.split_off_mut(..size * run.slots.len().next_multiple_of(ROWS));
+        let rows = TASK_VALUES.div_ceil(layout.depth).next_multiple_of(ROWS);
+        let take = |run: &Run| scratch.split_off_mut(..layout.tiles(run.slots.len()));
         let mut packed: Vec<_> = runs.iter().map(take).map(|rows| rows.expect("scratch was sized")).collect();
         let pieces = runs.iter().zip(&mut packed);
-        let tasks = pieces.flat_map(|(run, packed)| run.slots.chunks(rows).zip(packed.chunks_mut(rows * size)));
+        let tasks = pieces.flat_map(|(run, packed)| run.slots.chunks(rows).zip(packed.chunks_mut(layout.tiles(rows))));
         self.team.each(tasks, |(slots, packed)| {
-            for (index, (&slot, row)) in slots.iter().zip(packed.chunks_mut(size)).enumerate() {
+            for (index, &slot) in slots.iter().enumerate() {
                 prefetch_all(slots.get(index + 2).map(|&next| (self.input)(next)));
-                layout.pack_row((self.input)(slot), row);
+                layout.pack_row((self.input)(slot), index, packed);
             }
         });
         packed
     }
 
-    fn round(&self, runs: &[Run], scratch: &mut [f32]) {
-        let (packed, weights, threads) = (self.pack(runs, scratch), &self.weights[0], self.team.threads);
-        let (layout, mut width) = (weights.layout(), TILE_COLUMNS);
-        let crowded = |width: usize| self.order == Order::Runs && weights.outputs() < 4 * threads * width;
-        let longest = runs.iter().map(|run| run.slots.len()).max().unwrap_or(0) * self.weights.len();
-        while width > 64 && (crowded(width) || weights.is_stored() && longest * width > TASK_SUMS) {
+    /// The most columns and rows of a task.
+    fn task_size(&self, runs: &[Run]) -> (usize, usize) {
+        let (weights, threads) = (&self.weights[0], self.team.threads);
+        let (outputs, depth, lengths) =
+            (weights.outputs(), weights.layout().depth, runs.iter().map(|run| run.slots.len()));
+        let (total, longest): (usize, _) = (lengths.clone().sum(), lengths.max().unwrap_or(0));
+        let side_by_side = if self.order == Order::Runs { 1 } else { runs.len() };
+        let too_wide = |width: usize| {
+            outputs * side_by_side < 4 * threads * width || longest * self.weights.len() * width > TASK_SUMS
+        };
+        let mut width = TILE_COLUMNS;
+        while width > 64 && weights.is_stored() && too_wide(width) {
             width /= 2;
         }
+        let tasks_a_tile = if self.order == Order::Columns { 1 } else { outputs.div_ceil(width) };
+        // Stored weights are decoded by each task, so they get more rows.
+        let (least, most) = if weights.is_stored() { (TILE_ROWS, STORED_ROWS) } else { (8 * ROWS, tile_rows(depth)) };
+        let shared_out = if self.order == Order::Runs { most } else { total * tasks_a_tile / (8 * threads) };
+        (width, shared_out.clamp(least, most))
+    }
+
+    fn round(&self, runs: &[Run], scratch: &mut [f32]) {
+        let (packed, weights, threads) = (self.pack(runs, scratch), &self.weights[0], self.team.threads);
+        let (layout, (width, most_rows)) = (weights.layout(), self.task_size(runs));
         let groups = weights.outputs().div_ceil(width);
         let columns = |group: usize| group * width..weights.outputs().min((group + 1) * width);
-
-        // Stored weights are decoded by each task, so they get many rows in one.
-        let total: usize = runs.iter().map(|run| run.slots.len()).sum();
-        let tasks_a_tile = if self.order == Order::Columns { 1 } else { groups };
-        let most_rows = (total * tasks_a_tile / (8 * threads)).clamp(8 * ROWS, tile_rows(layout.depth));
         let mut pieces = Vec::new();
         for (run, packed) in runs.iter().zip(&packed) {
-            let rows = even(run.slots.len(), if weights.is_stored() { STORED_ROWS } else { most_rows });
-            let parts = run.slots.chunks(rows).zip(packed.chunks(rows * layout.row()));
+            let rows = even(run.slots.len(), most_rows);
+            let parts = run.slots.chunks(rows).zip(packed.chunks(layout.tiles(rows)));
             pieces.extend(parts.map(|(slots, packed)| (Run { expert: run.expert, slots }, packed)));
         }
         let task = |piece: usize, group: usize| self.task(&pieces[piece].0, pieces[piece].1, columns(group));
         let (team, count) = (self.team, pieces.len());
         match self.order {
-            Order::Any if weights.is_stored() => team.each(0..count * groups, |at| task(at / groups, at % groups)),
-            // Packed weights are the larger operand, so each part of them is used up while it is in cache.
-            Order::Any => team.each(0..count * groups, |at| task(at % count, at / count)),
+            Order::Any => {
+                // A thread keeps to its own rows, or to its own columns if the weights are the larger operand. Within a
+                // band of pieces, each part of the weights is used up while it is in cache.
+                let band = match layout.strips(weights.outputs()) * self.weights.len() {
+                    _ if weights.is_stored() => 1,
+                    ..SHARED_WORDS => count.div_ceil(threads),
+                    _ => count,
+                };
+                let of_band = |first: usize| {
+                    (0..groups).flat_map(move |group| (first..count.min(first + band)).map(move |piece| (piece, group)))
+                };
+                team.each((0..count).step_by(band.max(1)).flat_map(of_band), |(piece, group)| task(piece, group));
+            }
             Order::Runs => team.each(0..groups, |group| (0..count).for_each(|piece| task(piece, group))),
             Order::Columns => team.each(0..count, |piece| (0..groups).for_each(|group| task(piece, group))),
         }

@@ -1,8 +1,8 @@
 //! Weights on their way from the file's types to the product's strips.
 //!
-//! A dense matrix is packed once and serves many batches. An expert serves few rows, so writing its strips to memory
-//! and reading them back would cost more than using them: it stays in its stored form, and each task decodes the
-//! segment that it is about to use into its own cache. Experts in the mapped file are not even copied.
+//! A dense matrix is packed once and serves many batches. An expert, or any matrix in a short run, serves few rows, so
+//! writing its strips to memory and reading them back would cost more than using them: it stays in its stored form, and
+//! each task decodes the segment that it is about to use into its own cache. From the mapped file it is not even copied.
 
 use std::array::from_fn;
 use std::ops::Range;
@@ -19,13 +19,17 @@ use crate::program::Part;
 use crate::quant::{Panel, Rows};
 use crate::simd::{LANES, vectors};
 
+/// For no more rows, and no fewer weights for each, decoding again costs less than filling memory with strips.
+const FEW_ROWS: usize = 4096;
+const WEIGHTS_A_ROW: usize = 1024;
 /// What a task copies.
 const COPY_BYTES: usize = 1 << 18;
 /// A stored part is followed by a word that says whether it was copied.
 const FLAG_BYTES: usize = 4;
 
-fn stays_stored(part: &Part) -> bool {
-    part.matrix.experts > 1
+fn stays_stored(Part { matrix, .. }: &Part) -> bool {
+    let is_brief = matrix.rows_served <= FEW_ROWS.min(matrix.inputs() * matrix.outputs() / WEIGHTS_A_ROW);
+    matrix.experts > 1 || is_brief && !matrix.transposed
 }
 
 pub fn decoded_bytes(arithmetic: Arithmetic, part: &Part) -> usize {

@@ -40,7 +40,7 @@ impl Cuda {
         let Matrix { transposed, exact, ref tensor, .. } = *matrix;
         let tensor = random_tensor(tensor.kind, 512 + tensor.columns() % 8, 64)?;
         let runs = RowRuns { first: 17, length: 3, stride: 5, count: 2 };
-        let small = Matrix { tensor, experts: 2, runs, transposed, scale: None, exact };
+        let small = Matrix { experts: 2, runs, transposed, exact, ..Matrix::of(tensor) };
         let part = Part { experts: 0..2, outputs: 0..small.outputs(), matrix: small };
         self.check_decoding(&part).with_context(|| self.blame(&[self.shared.target.decoder(matrix)], "fails"))
     }

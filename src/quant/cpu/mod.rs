@@ -146,3 +146,38 @@ impl Panel<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::quant::WeightType;
+
+    const ROWS: usize = 32;
+    const COLUMNS: usize = 768;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 12, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        /// The suite holds whole rows against the formats' own decoders.
+        #[test]
+        fn a_panel_has_the_bits_of_its_rows(
+            bytes in prop::collection::vec(any::<u8>(), 8 * ROWS * COLUMNS),
+            chosen in prop::array::uniform16(0..ROWS), start in 0..COLUMNS / 32, length in 1..=12usize,
+        ) {
+            let columns = 32 * start..COLUMNS.min(32 * (start + length));
+            for kind in WeightType::all() {
+                let rows = Rows { kind, columns: COLUMNS, bytes: &bytes[..ROWS * kind.row_bytes(COLUMNS)], scale: 0.75 };
+                let (mut whole, mut lanes) = (vec![0.0; ROWS * COLUMNS], vec![[0.0; LANES]; columns.len()]);
+                rows.decode(0, &mut whole);
+                rows.panel(|lane| chosen[lane]).decode(columns.start, &mut lanes);
+                for (column, lanes) in columns.clone().zip(lanes) {
+                    let expected = chosen.map(|row| whole[row * COLUMNS + column].to_bits());
+                    prop_assert_eq!(lanes.map(f32::to_bits), expected, "{} at {}", kind.name, column);
+                }
+            }
+        }
+    }
+}
