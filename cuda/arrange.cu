@@ -7,10 +7,9 @@ using Chunk = Vector<bf16, 8>;
 KERNEL __launch_bounds__(THREADS) run_arrange(Chunk* __restrict__ output, const Chunk* __restrict__ input,
                                               const ExpertTile* __restrict__ tiles, const u32* __restrict__ lists, u32 rows,
                                               u32 slots_a_row, u32 chunks) {
-    for (Walk at(chunks); at.row < tiles[0].count * TILE_ROWS; at.next()) {
-        const ExpertTile tile = tiles[1 + at.row / TILE_ROWS];
-        if (at.row % TILE_ROWS >= tile.count) continue;
-        const u32 source = lists[(u64)tile.expert * rows + tile.first + at.row % TILE_ROWS] / slots_a_row;
-        output[(u64)at.row * chunks + at.column] = input[(u64)source * chunks + at.column];
+    const Tiles<true> all{tiles, lists, rows};
+    for (Walk at(chunks); at.row < all.count() * TILE_ROWS; at.next()) {
+        const u32 slot = all.slot(all.at(at.row / TILE_ROWS), at.row % TILE_ROWS);
+        if (slot != NO_SLOT) output[(u64)at.row * chunks + at.column] = input[(u64)(slot / slots_a_row) * chunks + at.column];
     }
 }

@@ -1,9 +1,9 @@
-// A product with Hopper's `wgmma`, for BF16, where 64 divides `inputs` and `outputs`: what `experts.cu` computes, or without
-// ROUTED a dense product and all that `finish.cu` would do to it. Sums run over the inputs in one fixed order.
+// What `product.cu` computes, with Hopper's `wgmma`: for BF16, where 64 divides `inputs` and `outputs`. Sums run over the
+// inputs in one fixed order.
 //
-// Settings: Operand, SPLIT, Output, ACTIVATION and FINAL, as in `experts.cu`; CHOSEN, the slots of a row; ACCUMULATE, for a
-// dense product of floats; GATHERS, unless `arranged` has the input's rows in the order of the tiles. The maps have boxes
-// of 128 x 64, and without a gate the two of the weights are the same.
+// Settings: Operand, SPLIT, Output, ACTIVATION, ROUTED, CHOSEN and FINAL, as there; GATHERS, unless `arranged` has the input's
+// rows in the order of the tiles. Dense floats can ACCUMULATE, and a head's Output is Tally. The maps have boxes of 128 x 64,
+// and without a gate the two of the weights are the same.
 //
 // A block takes a tile of 128 rows, and 256 rows of weights, at a time. Its first four warps only load, and the other eight
 // multiply 16 rows each. Two barriers a stage tell them when it is full and when it is empty, so loading runs ahead into
@@ -46,9 +46,8 @@ struct Job {
 };
 
 struct Jobs {
-    const ExpertTile* tiles;
-    const u32* lists;
-    u32 rows, across, pairs;
+    Tiles<ROUTED> tiles;
+    u32 across, pairs;
 
     DEV u32 count() const { return pairs * across; }
     // Past the last job, the tile is empty.
@@ -57,13 +56,8 @@ struct Jobs {
         // Jobs that run together take a patch of the output, so that L2 serves most of both operands. An expert is a patch.
         constexpr u32 BAND = ROUTED ? 1 : 8;
         const u32 top = index / (BAND * across) * BAND, within = index - top * across, height = ROUTED ? 1 : min(BAND, pairs - top);
-        const u32 number = (top + within % height) * CLUSTER + block_rank(), first = min(number * TILE_ROWS, rows);
-        const ExpertTile tile = ROUTED ? tiles[1 + number] : ExpertTile{0, first, min(rows - first, TILE_ROWS), 0};
-        return {tile, number, within / height * TILE_OUTPUTS};
-    }
-    DEV u32 slot(const ExpertTile& tile, u32 row, u32 otherwise) const {
-        if (row >= tile.count) return otherwise;
-        return ROUTED ? lists[(u64)tile.expert * rows + tile.first + row] : tile.first + row;
+        const u32 number = (top + within % height) * CLUSTER + block_rank();
+        return {tiles.at(number), number, within / height * TILE_OUTPUTS};
     }
 };
 
@@ -71,10 +65,12 @@ DEV void load_job(Ring& ring, const Jobs& jobs, const Job& job, const bf16* inpu
                   const TensorMap& weights, const TensorMap& gate, u32 inputs, u32 outputs) {
     const u32 own_row = threadIdx.x / 8, own_input = threadIdx.x % 8 * CHUNK;
     const u32 first_row = job.tile.expert * outputs + job.first_output, second_row = first_row + (GATED ? 0 : 128);
-    const bool shares = !ROUTED || jobs.tiles[1 + (job.number ^ 1)].expert == job.tile.expert;
+    const bool shares = jobs.tiles.at(job.number ^ 1).expert == job.tile.expert;
     const bf16* sources[8];
-    if (GATHERS)
-        UNROLL for (int i = 0; i < 8; i++) sources[i] = input + (u64)(jobs.slot(job.tile, 16 * i + own_row, 0) / SLOTS_A_ROW) * inputs + own_input;
+    UNROLL for (int i = 0; i < 8; i++) {
+        const u32 slot = GATHERS ? jobs.tiles.slot(job.tile, 16 * i + own_row) : NO_SLOT;
+        sources[i] = input + (u64)(slot == NO_SLOT ? 0 : slot / SLOTS_A_ROW) * inputs + own_input;
+    }
     _Pragma("unroll 1") for (u32 column = 0; column < inputs; column += PANEL, ring.advance()) {
         wait_for_phase(ring.empty(), ring.parity);
         __syncwarp();  // No lane may fall a whole phase behind the one that fills the stage.
@@ -136,14 +132,14 @@ KERNEL __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
     run_product_hopper(Output* __restrict__ output, const bf16* __restrict__ input, const __grid_constant__ TensorMap arranged,
                        const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap gate,
                        const ExpertTile* __restrict__ tiles, const u32* __restrict__ lists, u32 rows, u32 inputs,
-                       u32 outputs, Watch watch) {
+                       u32 outputs, const u32* __restrict__ targets, u32 first_token, Watch watch) {
     // A shuffle tells the compiler that all lanes have the same number.
     const int warp = __shfl_sync(~0u, (int)threadIdx.x / 32, 0) - LOADERS / 32;
     // The hardware permutes chunks by their address, which agrees with `Tile` only from a multiple of 1024 on.
     const u32 base = __shfl_sync(~0u, shared_address(shared_memory()) + 1023 & ~1023u, 0);
-    const u32 tile_count = ROUTED ? tiles[0].count : (rows + TILE_ROWS - 1) / TILE_ROWS, panels = inputs / PANEL;
-    const Jobs jobs{tiles, lists, rows, (outputs + TILE_OUTPUTS - 1) / TILE_OUTPUTS, (tile_count + 1) / CLUSTER};
-    const u32 first_job = blockIdx.x / CLUSTER, job_step = gridDim.x / CLUSTER;
+    const Tiles<ROUTED> all{tiles, lists, rows};
+    const Jobs jobs{all, (outputs + TILE_OUTPUTS - 1) / TILE_OUTPUTS, (all.count() + 1) / CLUSTER};
+    const u32 first_job = blockIdx.x / CLUSTER, job_step = gridDim.x / CLUSTER, panels = inputs / PANEL;
     if (threadIdx.x < STAGES) {
         init_barrier(Ring{base, threadIdx.x, 0}.full(), GATHERS ? LOADERS + 1 : 1);
         init_barrier(Ring{base, threadIdx.x, 0}.empty(), CLUSTER * WARPS);
@@ -170,11 +166,11 @@ KERNEL __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
     }
     claim_registers<(3 * 168 - LOADER_REGISTERS) / 2>();
     Ring ring{base, 0, 0};
-    Finisher<Output> finisher{{base + RESULTS_AT + warp * Results::BYTES, output, outputs, watch}};
+    Finisher<Output> finisher{{base + RESULTS_AT + warp * Results::BYTES, output, outputs, targets, first_token, watch}};
     float sums[128] = {};  // Without a value, NVRTC 12.4 waits after every product.
     // One more turn, on an empty tile, finishes the last job.
     for (u32 index = first_job; index < jobs.count() + job_step; index += job_step) {
-        const Patch patch{jobs.slot(next.tile, 16 * warp + lane_index() % 16, NO_SLOT), next.first_output};
+        const Patch patch{all.slot(next.tile, 16 * warp + lane_index() % 16), next.first_output};
         const bool busy = __shfl_sync(~0u, next.tile.count, 0) > warp / 4 * 64;
         next = jobs.at(index + job_step);
         multiply_job(ring, sums, warp, busy ? panels : 0, patch, finisher);

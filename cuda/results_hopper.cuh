@@ -1,15 +1,15 @@
-// What a warp of `product_hopper.cu` does with its sums: the gate, the residual sum, the watch and the stores.
+// What a warp of `product_hopper.cu` does with its sums: the gate, the residual sum or the tally, the watch, the stores.
 //
 // Its 16 rows pass through shared memory 128 bytes at a time, so that eight lanes store a whole cache line. Rows past a
 // tile's slots and columns past the outputs hold anything, and are neither stored nor watched.
 #pragma once
 #include "hopper.cuh"
 #include "schedule.cuh"
+#include "tally.cuh"
 #include "tile.cuh"
 
 constexpr bool GATED = ACTIVATION != IDENTITY;
 constexpr int TILE_OUTPUTS = GATED ? 128 : 256;
-constexpr u32 NO_SLOT = ~0u;
 using Results = Tile<16, PANEL>;
 
 // A warp's part of the output. Lane `l` has the slot of row `l % 16`.
@@ -19,11 +19,21 @@ struct Destination {
     Results results;
     Output* output;
     u32 outputs;
+    // For a head, whose output 0 is `first_token`.
+    const u32* targets;
+    u32 first_token;
     Watcher<SUMS> sum_watcher;
     Watcher<OUTPUT> watcher;
 
-    DEV Destination(u32 staging, Output* output, u32 outputs, const Watch& watch)
-        : results{shared_pointer(staging)}, output(output), outputs(outputs), sum_watcher(watch), watcher(watch) {}
+    DEV Destination(u32 staging, Output* output, u32 outputs, const u32* targets, u32 first_token, const Watch& watch)
+        : results{shared_pointer(staging)}, output(output), outputs(outputs), targets(targets), first_token(first_token),
+          sum_watcher(watch), watcher(watch) {}
+
+    // A job's life: `prepare` after the start of each of its panels, `take` at its end, and PIECES calls of `finish` during the
+    // next job. What a finisher does not need does nothing.
+    static constexpr u32 PIECES = 0;
+    DEV void prepare(Patch, u32, u32) {}
+    DEV void finish(int) {}
 
     DEV Patch nothing() const { return {NO_SLOT, outputs}; }
     // On the way out, a lane has one chunk of each of four rows.
@@ -57,7 +67,6 @@ template <> struct Finisher<bf16> : Destination {
     // Pairs, for each of the lane's two rows of sums.
     u32 largest_sums[2] = {}, largest[2] = {};
 
-    DEV void prepare(Patch, u32, u32) {}
     DEV void take(const float (&sums)[128], Patch own) {
         UNROLL for (int i = 0; i < 64; i++) held[i / 4].blocks[i % 4] = Pair<bf16>::of(sums[2 * i], sums[2 * i + 1]);
         patch = own;
@@ -108,7 +117,6 @@ template <> struct Finisher<bf16> : Destination {
 
 // Floats have no room to wait. The tensor cores are idle while they are stored, so what they are added to is in L2 by then.
 template <> struct Finisher<float> : Destination {
-    static constexpr u32 PIECES = 0;
     // Early enough for memory to serve all blocks at once, and late enough for the operands not to push the lines out.
     static constexpr u32 PANELS_AHEAD = 24;
 
@@ -116,7 +124,6 @@ template <> struct Finisher<float> : Destination {
         const u32 turn = panel + min(panels, PANELS_AHEAD) - panels, column = patch.first_output + turn * 32;
         if (ACCUMULATE && turn < 8 && patch.slot != NO_SLOT && column < outputs) prefetch(chunk(patch.slot, column, lane_index() / 16 * 4));
     }
-    DEV void finish(int) {}
 
     DEV void take(const float (&sums)[128], Patch patch) {
         u32 slots[4], largest_sums[4] = {}, largest[4] = {};
@@ -146,5 +153,35 @@ template <> struct Finisher<float> : Destination {
             }
         }
         UNROLL for (int i = 0; i < 4; i++) see(largest_sums[i], largest[i], slots[i]);
+    }
+};
+
+// Logits never leave their registers. Each row gets a tally for each job, and `merge.cu` adds them up.
+template <> struct Finisher<Tally> : Destination {
+    u32 target = 0;
+
+    DEV void prepare(Patch patch, u32 panel, u32) {
+        if (panel == 0 && patch.slot != NO_SLOT) target = targets[patch.slot];
+    }
+
+    DEV void take(const float (&sums)[128], Patch patch) {
+        if (patch.first_output >= outputs) return;
+        const u32 first = first_token + patch.first_output, own = Sums::column_of(0), tokens = outputs - patch.first_output;
+        const bool has_targets = __ballot_sync(~0u, target - first < TILE_OUTPUTS) != 0;
+        const auto column_of = [](int i) { return i / 2 * 8 + i % 2; };
+        UNROLL for (int half = 0; half < 2; half++) {
+            const u32 slot = __shfl_sync(~0u, patch.slot, Sums::row_of(2 * half));
+            const u32 wanted = __shfl_sync(~0u, target, Sums::row_of(2 * half)) - first - own;
+            float logits[64], found = 0;
+            UNROLL for (int i = 0; i < 64; i++) logits[i] = sums[i / 2 * 4 + half * 2 + i % 2];
+            // Rows past the end of the weights are copied as zeros, which change neither the watch nor the target.
+            see(magnitude(logits), 0, slot);
+            if (has_targets) UNROLL for (int i = 0; i < 64; i++) found = column_of(i) == wanted ? logits[i] : found;
+            if (tokens < TILE_OUTPUTS) UNROLL for (int i = 16; i < 64; i++) logits[i] = i / 16 * PANEL < tokens ? logits[i] : minus_infinity();
+            Tally tally = tally_of<4>(logits, first + own, column_of);
+            tally.target = warp_sum<4>(found);
+            const u32 across = (outputs + TILE_OUTPUTS - 1) / TILE_OUTPUTS;
+            if (slot != NO_SLOT && own == 0) ((Tally*)output)[(u64)slot * across + patch.first_output / TILE_OUTPUTS] = tally;
+        }
     }
 };

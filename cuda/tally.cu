@@ -15,39 +15,28 @@ KERNEL __launch_bounds__(THREADS, 2) run_tally(Tally* __restrict__ tallies, cons
         const float* from = sums + (u64)row * pitch;
         const auto biased = [&](float sum, u32 column) { return BIASED ? sum + bias[first_token + column] : sum; };
         const auto capped = [&](float logit) { return CAPPED ? soft_cap(logit, cap) : logit; };
-        float logits[ITEMS][4], top = minus_infinity();
-        UNROLL for (int item = 0; item < ITEMS; item++)
-            if (item * 128 + own < tokens) load(logits[item], from + item * 128 + own);
+        const auto column_of = [](int i) { return i / 4 * 128 + i % 4; };
+        float logits[4 * ITEMS];
+        UNROLL for (int i = 0; i < 4 * ITEMS; i += 4)
+            if (own + column_of(i) < tokens) load(*(float(*)[4])(logits + i), from + own + column_of(i));
         u32 largest = 0;
         UNROLL for (int i = 0; i < 4 * ITEMS; i++) {
-            const u32 column = i / 4 * 128 + own + i % 4;
-            float& logit = logits[i / 4][i % 4];
-            if (column < tokens) {
-                logit = biased(logit, column);
-                largest = max(largest, magnitude(logit));
-                logit = capped(logit);
+            if (own + column_of(i) < tokens) {
+                logits[i] = biased(logits[i], own + column_of(i));
+                largest = max(largest, magnitude(logits[i]));
+                logits[i] = capped(logits[i]);
             } else {
-                logit = minus_infinity();
+                logits[i] = minus_infinity();
             }
-            top = fmaxf(top, logit);
         }
         watcher.see(largest, row);
-        top = warp_max(top);
-        float sum = 0;
-        u32 top_column = STEP;
-        UNROLL for (int i = 4 * ITEMS - 1; i >= 0; i--) {
-            sum += fast_exp(logits[i / 4][i % 4] - top);
-            if (logits[i / 4][i % 4] == top) top_column = i / 4 * 128 + i % 4;
-        }
-        sum = warp_sum(sum);
-        top_column = ~warp_max(~(top_column + own));
+        Tally step = tally_of<32>(logits, first_token + own, column_of);
         if (own != 0) continue;
 
-        Tally tally = first_token == 0 ? Tally{minus_infinity(), 0, 0, 0} : tallies[row];
-        if (top > tally.max) tally = {top, tally.sum * expf(tally.max - top), tally.target, (float)(first_token + top_column)};
-        tally.sum = fmaf(sum, expf(top - tally.max), tally.sum);
         const u32 target = targets[row] - first_token;
-        if (target < tokens) tally.target = capped(biased(from[target], target));
+        if (target < tokens) step.target = capped(biased(from[target], target));
+        Tally tally = first_token == 0 ? empty_tally() : tallies[row];
+        tally.add(step);
         tallies[row] = tally;
     }
     watcher.report();

@@ -58,8 +58,9 @@ template <class T> DEV void multiply(Sums& sums, const Fragment<LEFT, T>& left, 
                 const float x[6] = {upper.low(), lower.low(), upper.high(), lower.high(), other.low(), other.high()};
                 u32 big[6], small[6];
                 UNROLL for (int i = 0; i < 6; i++) {
-                    big[i] = round_to_tf32(x[i]);
-                    small[i] = round_to_tf32(x[i] - __uint_as_float(big[i]));
+                    // Rounding the bits is quicker, and may lose a NaN, which the rest then keeps. Tensor cores cut that to size.
+                    big[i] = SPLIT ? __float_as_uint(x[i]) + 0x1000 & 0xffffe000u : round_to_tf32(x[i]);
+                    small[i] = __float_as_uint(x[i] - __uint_as_float(big[i]));
                 }
                 if constexpr (SPLIT) {
                     mma_tf32(fresh, small[0], small[1], small[2], small[3], big[4], big[5]);

@@ -20,7 +20,7 @@ macro_rules! again {
 
 // Architectures differ in their kernels, sm_90 most of all, so the tests are spread over them.
 again! {
-    gpu::every_operation_agrees_with_the_cpu on "86";
+    gpu::every_operation_agrees_with_the_cpu on "86" and "90";
     gpu::products_of_many_rows_agree_with_the_cpu on "90";
     gpu::every_weight_type_is_decoded_to_the_bit on "86";
     gpu::parts_of_matrices_are_decoded_to_the_bit on "86";
@@ -146,7 +146,7 @@ fn doctor_checks_each_card_and_says_what_is_missing() {
     let status = |run: &Run, part: &str| run.json["parts"][part]["status"].clone();
     let sound = machine.run("EMULATED_GPUS=90", "doctor").ends(0).prints("for CUDA 13.0").prints("Emulated sm_90");
     assert!(["CPU", "driver", "NVRTC", "cuBLAS", "cache", "CUDA0"].iter().all(|part| status(&sound, part) == "ok"));
-    assert!(["run_product_hopper", "run_arrange"].map(|name| machine.calls(name) > 0) == [true; 2]);
+    assert!(["run_product_hopper", "run_arrange", "run_merge"].iter().all(|name| machine.calls(name) > 0));
     assert!(machine.calls("run_decode") > 82);
 
     // A verdict in the cache must not stand in for a check.
@@ -164,6 +164,14 @@ fn cublas_without_an_even_algorithm_gets_a_warning() {
     let Some(machine) = Machine::new() else { return };
     let expected = machine.score("", "").ppl();
     assert_eq!(machine.score("EMULATED_UNEVEN=1", "").says("last bits").ppl(), expected);
+}
+
+#[test]
+fn hopper_needs_no_cublas_for_usual_shapes() {
+    let Some(mut machine) = Machine::new() else { return };
+    machine.folder = Folder::with("tiny-lfm2moe-Q4_K_M.gguf");
+    machine.score("EMULATED_GPUS=90", "").ends(0);
+    assert!(machine.calls("cublas") == 0 && machine.calls("run_merge") > 0);
 }
 
 #[test]

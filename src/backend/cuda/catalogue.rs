@@ -85,6 +85,8 @@ impl Catalogue {
         });
         let output = self.scored(Gap::WIDTH, Wide);
         self.push("head", Op::Score(tested.clone()));
+        let matrix = self.matrix(VOCABULARY_STEP + 320, 1)?;
+        self.push("head of whole panels", Op::Score(Score { matrix, ..tested.clone() }));
         self.push("two heads", Op::Contrast(Box::new(Contrast { tested, base, output })));
         Ok(())
     }
@@ -120,6 +122,10 @@ impl Catalogue {
         self.push("wide product", Op::Product(Product { accumulate: false, ..added.clone() }));
         self.push("added product", Op::Product(added));
         self.push("exact product", Op::Product(exact));
+        for (name, outputs, exact) in [("router", 72, true), ("product of few outputs", 32, false)] {
+            let product = self.product(Matrix { exact, ..self.matrix(outputs, 1)? }, Wide);
+            self.push(name, Op::Product(product));
+        }
 
         let routing = Some(Routing { routes: self.value(2 * CHOSEN, Wide), chosen: CHOSEN });
         let down = Product { routing, ..self.product(self.matrix(width, EXPERTS)?, Wide) };

@@ -6,17 +6,28 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::compile::Kernel;
-use super::layout::{EXPERT_TILE_ROWS, Layout};
+use super::layout::{Layout, TILE_OUTPUTS, TILE_ROWS};
 use crate::backend::{Element, Precision, Sizes};
 use crate::program::*;
 
 /// The most shared memory that a block gets on sm_86, sm_89 and sm_120.
 const LEAST_SHARED_BYTES: usize = 99 << 10;
 
-/// A tile of rows and 256 rows of weights, each of 128 bytes.
-const STAGE_BYTES: usize = (EXPERT_TILE_ROWS + 256) * 128;
+/// A product's rows and weights, each of 128 bytes.
+const STAGE_BYTES: usize = (TILE_ROWS + TILE_OUTPUTS) * 128;
 
+/// The most outputs for which `product.cu` has a narrower tile.
+const FEW_OUTPUTS: usize = 32;
+
+pub const PRODUCT: &str = "product";
 pub const HOPPER_PRODUCT: &str = "product_hopper";
+const FINISH: &str = "finish";
+const TALLY: &str = "tally";
+
+/// Whether these kernels, which are one operation's, follow products by cuBLASLt.
+pub fn need_blas(kernels: &[Kernel]) -> bool {
+    kernels.iter().any(|kernel| [FINISH, TALLY].contains(&kernel.name))
+}
 
 /// What the choice of kernels depends on.
 #[derive(Clone, Copy, Debug)]
@@ -66,7 +77,7 @@ impl Target {
             Op::Conv(op) => chooser.conv(op),
             Op::DeltaNet(op) => chooser.delta_net(op)?,
             Op::Route(op) => chooser.route(op),
-            Op::Score(op) => chooser.tally(op)?,
+            Op::Score(op) => return chooser.head(op),
             Op::Contrast(op) => {
                 // Unfused, so that equal logits have a difference of exactly 0.
                 return Ok(vec![chooser.tally(&op.tested)?, chooser.tally(&op.base)?, Kernel::new("gap").unfused()]);
@@ -146,35 +157,59 @@ impl Chooser<'_> {
             .flag("WIDE_COPY", op.wide_copy.is_some())
     }
 
-    /// The kernel for Hopper's `wgmma`, if it can compute this product into `output`.
-    fn hopper(&self, op: &Product, output: Element) -> Option<Kernel> {
-        let (matrix, routed) = (&op.matrix, op.routing.is_some());
-        let biased = op.bias.is_some() || op.gate.as_ref().is_some_and(|gate| gate.bias.is_some());
-        let serves = self.target.architecture == 90
-            && self.layout.operand(matrix) == Element::Bf16
-            && (matrix.inputs() | matrix.outputs()).is_multiple_of(64)
-            && (output == Element::Bf16 || !routed && op.gate.is_none())
-            && !biased;
+    /// Whether products are ours wherever a kernel fits them, so that most models need no cuBLASLt. Only on Hopper, in BF16,
+    /// are our kernels known to be as fast.
+    fn prefers_own(&self) -> bool {
+        self.target.architecture == 90 && self.layout.narrow() == Element::Bf16
+    }
+
+    /// The kernel for Hopper's `wgmma`, if it can multiply by this matrix.
+    fn hopper(&self, matrix: &Matrix) -> Option<Kernel> {
         // Four stages, a panel of results for each of eight warps, barriers, and room to align them.
-        let kernel = self.tiled(HOPPER_PRODUCT).block(384, 4 * STAGE_BYTES + self.tile_bytes(8 * 16, 64) + 64 + 1024);
-        let kernel = activation(kernel.in_pairs(), op.gate.as_ref().map(|gate| gate.activation))
-            .element("Output", output)
+        let shared_bytes = 4 * STAGE_BYTES + self.tile_bytes(8 * 16, 64) + 64 + 1024;
+        let fits = self.prefers_own() && !matrix.exact && (matrix.inputs() | matrix.outputs()).is_multiple_of(64);
+        fits.then(|| self.tiled(HOPPER_PRODUCT).block(384, shared_bytes).in_pairs())
+    }
+
+    /// Our kernel for a product without biases: by `wgmma` if that can do it. Only that one can add to its `output`.
+    fn product(&self, op: &Product, output: Element) -> Kernel {
+        let (matrix, routed) = (&op.matrix, op.routing.is_some());
+        let kernel = match self.hopper(matrix).filter(|_| output == Element::Bf16 || !routed && op.gate.is_none()) {
+            Some(kernel) => (kernel.flag("GATHERS", routed && !self.layout.arranges(matrix)))
+                .flag("ACCUMULATE", !routed && op.accumulate),
+            None => {
+                let (operand, stages) = (self.layout.operand(matrix), self.target.shared_bytes() / STAGE_BYTES);
+                let (row_bytes, stages) = (matrix.inputs() * operand.bytes(), stages.clamp(2, 4));
+                (Kernel::new(PRODUCT).block(256, stages * STAGE_BYTES).element("Operand", operand))
+                    .flag("SPLIT", matrix.exact || self.target.precision == Precision::F32)
+                    .number("STAGES", stages)
+                    .number("VEC", vector(&[matrix.outputs()]))
+                    .flag("WHOLE", row_bytes.is_multiple_of(16))
+                    .flag("RAGGED", !row_bytes.is_multiple_of(128))
+                    .flag("FEW", matrix.outputs() <= FEW_OUTPUTS && op.gate.is_none())
+            }
+        };
+        activation(kernel.element("Output", output), op.gate.as_ref().map(|gate| gate.activation))
             .number("CHOSEN", op.routing.map_or(1, |routing| routing.chosen))
             .flag("ROUTED", routed)
-            .flag("GATHERS", routed && !self.layout.arranges(matrix))
-            .flag("ACCUMULATE", !routed && op.accumulate)
-            .flag("FINAL", !routed || !op.accumulate);
-        serves.then_some(kernel)
+            .flag("FINAL", !routed || !op.accumulate)
     }
 
     /// The whole product, or else what finishes cuBLASLt's.
     fn dense(&self, op: &Product) -> Result<Kernel> {
         self.require_operand(op.input, &op.matrix)?;
-        if let Some(kernel) = self.hopper(op, self.element(op.output)) {
-            return Ok(kernel);
+        if self.prefers_own() && op.bias.is_none() && op.gate.as_ref().is_none_or(|gate| gate.bias.is_none()) {
+            // `mma.sync` keeps up where memory sets the pace, and in F32, where cuBLASLt cannot use tensor cores.
+            let (output, keeps_up) = (self.element(op.output), op.matrix.exact || op.matrix.outputs() <= FEW_OUTPUTS);
+            let kernel = self.product(op, output);
+            if kernel.name == HOPPER_PRODUCT
+                || keeps_up && output == Element::F32 && !op.accumulate && op.gate.is_none()
+            {
+                return Ok(kernel);
+            }
         }
         let (layout, gate_bias) = (self.layout, op.gate.as_ref().and_then(|gate| gate.bias));
-        Ok(activation(self.walking("finish", op.output), op.gate.as_ref().map(|gate| gate.activation))
+        Ok(activation(self.walking(FINISH, op.output), op.gate.as_ref().map(|gate| gate.activation))
             .element("Sum", layout.sums(self.program, op, op.bias))
             .element("GateSum", layout.sums(self.program, op, gate_bias))
             .element("Narrow", layout.narrow())
@@ -189,22 +224,12 @@ impl Chooser<'_> {
         self.require_operand(op.input, &op.matrix)?;
         let (narrow, vec) = (self.layout.narrow(), vector(&[op.matrix.outputs()]));
         let output = if op.accumulate { narrow } else { self.element(op.output) };
+        let products = self.product(op, output);
         let mut kernels = vec![Kernel::new("sort"), Kernel::new("schedule").block(32, 0)];
-        if let Some(products) = self.hopper(op, output) {
-            kernels.extend(self.layout.arranges(&op.matrix).then(|| Kernel::new("arrange")));
-            kernels.push(products);
-        } else {
-            let row_bytes = op.matrix.inputs() * narrow.bytes();
-            let stages = (self.target.shared_bytes() / STAGE_BYTES).clamp(2, 4);
-            let products = (self.tiled("experts").block(256, stages * STAGE_BYTES))
-                .element("Output", output)
-                .number("STAGES", stages)
-                .number("VEC", vec)
-                .flag("WHOLE", row_bytes.is_multiple_of(16))
-                .flag("RAGGED", !row_bytes.is_multiple_of(128))
-                .flag("FINAL", !op.accumulate);
-            kernels.push(activation(products, op.gate.as_ref().map(|gate| gate.activation)));
+        if products.name == HOPPER_PRODUCT && self.layout.arranges(&op.matrix) {
+            kernels.push(Kernel::new("arrange"));
         }
+        kernels.push(products);
         let combine =
             Kernel::new("combine").element("Product", narrow).number("CHOSEN", routing.chosen).number("VEC", vec);
         kernels.extend(op.accumulate.then_some(combine));
@@ -323,9 +348,22 @@ impl Chooser<'_> {
             .flag("NORMALISE", op.normalise)
     }
 
+    fn head(&self, op: &Score) -> Result<Vec<Kernel>> {
+        let tally = self.tally(op)?;
+        let Some(mut kernel) = self.hopper(&op.matrix).filter(|_| op.bias.is_none() && op.cap.is_none()) else {
+            return Ok(vec![tally]);
+        };
+        for name in ["ROUTED", "GATHERS", "ACCUMULATE", "FINAL"] {
+            kernel = kernel.flag(name, false);
+        }
+        let kernel = activation(kernel, None).choice("Output", "Tally").number("CHOSEN", 1);
+        // A thread takes a row, so small blocks reach more multiprocessors.
+        Ok(vec![kernel, Kernel::new("merge").block(64, 0)])
+    }
+
     fn tally(&self, op: &Score) -> Result<Kernel> {
         self.require_operand(op.input, &op.matrix)?;
-        let kernel = Kernel::new("tally").number("STEP", VOCABULARY_STEP);
+        let kernel = Kernel::new(TALLY).number("STEP", VOCABULARY_STEP);
         Ok(kernel.flag("BIASED", op.bias.is_some()).flag("CAPPED", op.cap.is_some()))
     }
 }

@@ -5,10 +5,11 @@
 
 use super::tables::Tables;
 use crate::backend::{ALIGNMENT, Element, Precision, Sizes};
-use crate::program::{Batch, ConstantId, Format, Matrix, Op, Part, Product, Program, VOCABULARY_STEP};
+use crate::program::{Batch, ConstantId, Format, Matrix, Op, Part, Product, Program, Tally, VOCABULARY_STEP};
 
-/// Pairs of a row and an expert that one block of `experts.cu` multiplies.
-pub const EXPERT_TILE_ROWS: usize = 128;
+/// The slots, or rows, and the rows of weights that one block of our products multiplies at a time.
+pub const TILE_ROWS: usize = 128;
+pub const TILE_OUTPUTS: usize = 256;
 
 /// Rows whose logits for one step of the vocabulary exist at a time: 32 MiB, which a large L2 cache holds.
 pub const LOGIT_ROWS: usize = 4096;
@@ -24,7 +25,7 @@ pub fn padded(outputs: usize) -> usize {
 
 /// The most tiles that the slots of a slab of experts can fill.
 pub fn most_tiles(rows: usize, chosen: usize, slab: usize) -> usize {
-    rows * chosen.min(slab) / EXPERT_TILE_ROWS + slab
+    rows * chosen.min(slab) / TILE_ROWS + slab
 }
 
 #[derive(Clone, Copy)]
@@ -70,8 +71,7 @@ impl Layout {
             Op::Product(product @ Product { routing: Some(routing), matrix, .. }) => {
                 let (tiles, bytes) = (most_tiles(rows, routing.chosen, slab), self.narrow().bytes());
                 let products = if product.accumulate { rows * routing.chosen * matrix.outputs() * bytes } else { 0 };
-                let arranged =
-                    if self.arranges(matrix) { tiles * EXPERT_TILE_ROWS * matrix.inputs() * bytes } else { 0 };
+                let arranged = if self.arranges(matrix) { tiles * TILE_ROWS * matrix.inputs() * bytes } else { 0 };
                 // First a cache line for each expert's counter, its list of slots, and the tiles of `schedule.cuh`.
                 vec![128 * slab, 4 * slab * rows, 16 * (tiles + 2), products, arranged]
             }
@@ -81,7 +81,10 @@ impl Layout {
                 vec![main, product.gate.as_ref().map_or(0, |gate| bytes(gate.bias))]
             }
             Op::Score(_) | Op::Contrast(_) => {
-                vec![4 * rows.min(LOGIT_ROWS) * padded(slab.min(VOCABULARY_STEP)); op.matrices().len()]
+                let logits = 4 * rows.min(LOGIT_ROWS) * padded(slab.min(VOCABULARY_STEP));
+                let may_fuse = matches!(op, Op::Score(_)) && self.narrow() == Element::Bf16;
+                let tallies = if may_fuse { rows * slab.div_ceil(TILE_OUTPUTS) * size_of::<Tally>() } else { 0 };
+                vec![logits.max(tallies); op.matrices().len()]
             }
             _ => vec![],
         }

@@ -8,9 +8,12 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use anyhow::{Context, Result, anyhow};
 
+use super::blas::Blas;
 use super::cache::Entry;
 use super::compile::{Compiled, Kernel, SOURCE_HASH};
+use super::kernels::need_blas;
 use super::launch::Function;
+use super::libraries::CUBLAS;
 use super::{Cuda, Shared, Target};
 use crate::program::{Matrix, Program};
 
@@ -79,6 +82,7 @@ impl<'a> Need<'a> {
 pub struct Loaded {
     functions: Memo<Kernel, Arc<Function>>,
     passed: Memo<Subject, ()>,
+    blas: Memo<(), Arc<Blas>>,
 }
 
 impl Cuda {
@@ -91,9 +95,18 @@ impl Cuda {
         Ok(functions)
     }
 
+    /// Started only for operations that need it, since that takes longer than all else but the driver.
+    pub(super) fn blas(&self) -> Result<Arc<Blas>> {
+        self.shared.loaded.blas.get((), || {
+            CUBLAS.require(self.shared.properties.driver / 1000)?;
+            Blas::new(&self.shared.queue).map(Arc::new)
+        })
+    }
+
     fn verdict(&self, need: Need, subject: &Subject) -> Result<()> {
-        let Shared { properties, target, compiler, blas, .. } = &*self.shared;
-        let machine = (&properties.name, properties.driver, compiler.version, blas.version, target);
+        let Shared { properties, target, compiler, .. } = &*self.shared;
+        let blas = need_blas(&subject.0).then(|| self.blas()).transpose()?.map(|blas| blas.version);
+        let machine = (&properties.name, properties.driver, compiler.version, blas, target);
         let sources: String = subject.0.iter().map(Kernel::source).collect();
         let depends_on = format!("{machine:?}{SOURCE_HASH}{subject:?}{sources}");
         let entry = Entry::new("passed", &depends_on);

@@ -31,7 +31,6 @@ pub use self::kernels::Target;
 pub use self::loaded::Need;
 pub use self::specimen::{Specimen, random_tensor};
 
-use self::blas::Blas;
 use self::driver::{DeviceMemory, PinnedMemory, Properties, Region, Stream};
 use self::layout::Layout;
 use self::loaded::Loaded;
@@ -55,8 +54,7 @@ pub struct Gpu {
 
 /// The GPUs that the driver shows; none if there is no driver. Whether one is usable is found out by [`Cuda::open`].
 pub fn gpus() -> Result<Vec<Gpu>> {
-    let describe = |index| {
-        let properties = Properties::of(index)?;
+    let describe = |index, properties: Properties| {
         // A GPU that others have filled or reserved must not keep the rest from being used.
         let free = properties.context().and_then(|context| context.free_bytes()).unwrap_or_else(|error| {
             tracing::warn!("CUDA{index} cannot be used: {error:#}");
@@ -65,13 +63,16 @@ pub fn gpus() -> Result<Vec<Gpu>> {
         let Properties { name, architecture, total_bytes, .. } = properties;
         Ok(Gpu { index, name, architecture, free_bytes: free.saturating_sub(OVERHEAD_BYTES), total_bytes })
     };
-    let count = driver::count_gpus()?;
+    let all = (0..driver::count_gpus()?).map(Properties::of).collect::<Result<Vec<_>>>()?;
+    let wanted =
+        [(&libraries::NVRTC, !all.is_empty()), (&libraries::CUBLAS, all.iter().any(|gpu| gpu.architecture != 90))];
     std::thread::scope(|scope| {
-        // Loading these takes as long as starting a context. An error comes again when a GPU is opened.
-        for library in [&libraries::CUBLAS, &libraries::NVRTC].into_iter().filter(|_| count > 0) {
+        // Loading these takes as long as starting a context. An error comes again when they are needed, which on Hopper
+        // cuBLASLt seldom is.
+        for (library, _) in wanted.into_iter().filter(|&(_, wanted)| wanted) {
             scope.spawn(|| library.require(driver::version()? / 1000).map(drop));
         }
-        let threads: Vec<_> = (0..count).map(|index| scope.spawn(move || describe(index))).collect();
+        let threads: Vec<_> = (0..).zip(all).map(|(index, gpu)| scope.spawn(move || describe(index, gpu))).collect();
         threads.into_iter().map(|thread| thread.join().expect("listing a GPU does not panic")).collect()
     })
 }
@@ -95,7 +96,6 @@ struct Shared {
     /// Streams for uploads, as many as there have been callers at one time.
     idle_streams: Mutex<Vec<Stream>>,
     compiler: Compiler,
-    blas: Blas,
     loaded: Loaded,
 }
 
@@ -112,11 +112,9 @@ impl Cuda {
         );
         ensure!(driver >= 12000, "the NVIDIA driver is too old for CUDA 12; install version 525 or later");
         let compiler = Compiler::new(architecture, driver / 1000)?;
-        libraries::CUBLAS.require(driver / 1000)?;
         let queue = Arc::new(Stream::new(properties.context()?)?);
-        let (target, blas, (idle_streams, loaded)) =
-            (Target { precision, architecture }, Blas::new(&queue)?, Default::default());
-        let shared = Shared { properties, target, queue, idle_streams, compiler, blas, loaded };
+        let (target, (idle_streams, loaded)) = (Target { precision, architecture }, Default::default());
+        let shared = Shared { properties, target, queue, idle_streams, compiler, loaded };
         Ok(Self { shared: Arc::new(shared), checks_first: true })
     }
 
@@ -174,11 +172,10 @@ impl Backend for Cuda {
     }
 
     fn run(&self, call: &Call) -> Result<()> {
-        let (Shared { queue, blas, .. }, functions) =
-            (&*self.shared, &self.functions(Need::Step(call.program, call.step))?);
+        let (queue, functions) = (&self.shared.queue, &self.functions(Need::Step(call.program, call.step))?);
         // A check's input is small. With few blocks, each still takes several turns of its loop, as in a run.
         let most_blocks = if self.checks_first { usize::MAX } else { 2 };
-        Runner { layout: self.layout(), queue, blas, functions, call, most_blocks }.run()
+        Runner { layout: self.layout(), queue, gpu: self, functions, call, most_blocks }.run()
     }
 
     fn fence(&self) -> Result<Fence> {

@@ -7,12 +7,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::blas::Blas;
 use super::driver::{Region, Stream};
 use super::launch::{Argument, Function as Loaded};
 use super::layout::{Layout, padded};
-use super::region;
 use super::tables::{SPAN_ROWS, Tables};
+use super::{Cuda, region};
 use crate::backend::{ALIGNMENT, Buffer, Call, F16_MAX, Place, Precision, Sizes};
 use crate::program::*;
 
@@ -65,7 +64,7 @@ pub fn decode(layout: Layout, function: &Loaded, part: &Part, stored: &Buffer, t
 pub struct Runner<'a> {
     pub layout: Layout,
     pub queue: &'a Stream,
-    pub blas: &'a Blas,
+    pub gpu: &'a Cuda,
     /// What [`Target::kernels`](super::Target::kernels) lists for the call's operation.
     pub functions: &'a [Arc<Loaded>],
     pub call: &'a Call<'a>,
