@@ -3,7 +3,7 @@
 //!
 //! The kernel cache must be empty for the times to mean anything.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -11,7 +11,7 @@ use gperplexity::backend::Precision;
 use gperplexity::backend::cuda::{self, Compiler, Need, Target};
 use gperplexity::commands::Model;
 use gperplexity::placement::row_operations;
-use gperplexity::program::{Op, Program, RowSet, VOCABULARY_STEP};
+use gperplexity::program::{Format, Op, Product, Program, RowSet, Tally, VOCABULARY_STEP};
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
@@ -47,37 +47,68 @@ fn main() -> Result<()> {
     count(program, target)
 }
 
-/// For 561 chunks of 512 in one wave, with whole matrices and the best batches. Weights are left out of the bytes.
+#[derive(Default)]
+struct Count {
+    launches: usize,
+    bytes: usize,
+    operations: f64,
+}
+
+/// For 561 chunks of 512 in one wave, with whole matrices and the best batches. Only decoding counts the bytes of weights.
 fn count(program: &Program, target: Target) -> Result<()> {
-    let sizes = cuda::sizes(target.precision);
-    let (mut launches, mut bytes, mut operations) = (0, 0, 0.0);
+    let (sizes, mut counts) = (cuda::sizes(target.precision), BTreeMap::<&str, Count>::new());
+    let mut add = |kind, launches, bytes, operations| {
+        let count = counts.entry(kind).or_default();
+        (count.launches, count.bytes) = (count.launches + launches, count.bytes + bytes);
+        count.operations += operations;
+    };
     for step in &program.steps {
-        let (op, kernels) = (&step.op, target.kernels(program, &step.op)?.len());
+        let (op, kernels) = (&step.op, target.kernels(program, &step.op)?);
         let Some(output) = op.writes().first().map(|&value| program.shape(value)) else { continue };
+        let has = |name| kernels.iter().any(|kernel| kernel.name == name);
         let rows: usize = 561 * if output.rows == RowSet::All { 511 } else { 255 };
-        let (batches, values) = (rows.div_ceil(sizes.best_rows(op)), op.reads().into_iter().chain(op.writes()));
-        // What passes through scratch is written and read; sums that go straight to the output are read for the watch.
-        let (own_launches, passing) = match op {
-            Op::Score(op) => {
-                let steps = op.matrix.outputs().div_ceil(VOCABULARY_STEP);
-                let block = sizes.scratch_bytes(program, &step.op, rows, VOCABULARY_STEP) / (4 * VOCABULARY_STEP);
-                (2 * steps * rows.div_ceil(block), 2 * 4 * op.matrix.outputs())
+        let (batches, width) = ((561 * 511usize).div_ceil(sizes.best_rows(op)), |value| program.shape(value).width);
+        let values: usize =
+            op.reads().into_iter().chain(op.writes()).map(|own| sizes.row_bytes(program.shape(own))).sum();
+        let (mut launches, mut operations) = (batches * kernels.len(), row_operations(step));
+        // What passes through scratch is written and read.
+        let (kind, passing) = match op {
+            Op::Score(head) if has("tally") => {
+                launches = 2 * head.matrix.outputs().div_ceil(VOCABULARY_STEP) * rows.div_ceil(4096);
+                ("head", 2 * 4 * head.matrix.outputs())
+            }
+            Op::Score(head) => ("head", 2 * size_of::<Tally>() * head.matrix.outputs().div_ceil(256)),
+            Op::Product(Product { routing: Some(routing), matrix, accumulate, .. }) => {
+                launches += batches;
+                let slot = usize::from(*accumulate) * matrix.outputs() + usize::from(has("arrange")) * matrix.inputs();
+                ("experts", 2 * routing.chosen * slot * sizes.element(Format::Narrow).bytes())
             }
             Op::Product(product) => {
-                let scratch = sizes.scratch_bytes(program, op, 1 << 16, 1) >> 16;
-                let in_place = product.routing.is_none() && (scratch == 0 || product.gate.is_some());
-                let extra = if product.routing.is_some() { 1 } else { op.matrices().len() };
-                (batches * (kernels + extra), 2 * scratch + usize::from(in_place) * sizes.row_bytes(output))
+                if has("finish") {
+                    // Sums that go straight to the output are read for the watch.
+                    let scratch = sizes.scratch_bytes(program, op, 1 << 16, 1) >> 16;
+                    let in_place = usize::from(scratch == 0 || product.gate.is_some()) * sizes.row_bytes(output);
+                    add("finishing products", batches * op.matrices().len(), rows * (2 * scratch + in_place), 0.0);
+                }
+                (if product.matrix.exact { "products in F32" } else { "dense products" }, 0)
             }
-            _ => (batches * kernels, 0),
+            Op::Attention(attention) => {
+                // A query meets 256 keys on average.
+                operations = (2 * 256 * (width(attention.queries) + width(attention.output))) as f64;
+                ("attention", 0)
+            }
+            Op::DeltaNet(_) => ("delta rule", 0),
+            _ => ("norms and other passes", 0),
         };
-        launches += own_launches + op.matrices().len();
-        bytes += rows * (values.map(|value| sizes.row_bytes(program.shape(value))).sum::<usize>() + passing);
-        operations += rows as f64 * row_operations(step);
+        add(kind, launches, rows * (values + passing), rows as f64 * operations);
+        for matrix in op.matrices() {
+            let part = op.part(matrix, &(0..op.slabs().map_or(1, |(count, _)| count)));
+            add("decoding", 1, part.stored_bytes().len() + sizes.decoded_bytes(&part), 0.0);
+        }
     }
-    let (terabytes, tera_operations) = (bytes as f64 / 1e12, operations / 1e12);
-    println!(
-        "561 chunks: {launches} launches, {terabytes:.2} TB of activations, {tera_operations:.0} TFLOP of products"
-    );
+    println!("561 chunks              launches      TB   TFLOP");
+    for (kind, Count { launches, bytes, operations }) in counts {
+        println!("{kind:23} {launches:8} {:7.3} {:7.1}", bytes as f64 / 1e12, operations / 1e12);
+    }
     Ok(())
 }

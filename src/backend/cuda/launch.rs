@@ -88,7 +88,7 @@ impl Function {
             cu::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         let (name, threads, shared) =
             (CString::new(format!("run_{}", kernel.name))?, kernel.threads, kernel.shared_bytes);
-        let (mut module, mut blocks) = (null_mut(), 0);
+        let (mut module, mut blocks) = (null_mut(), 1);
         queue.context.bind()?;
         // SAFETY: the image is what NVRTC made, and the driver copies it.
         unsafe { call!(cu::cuModuleLoadData(&mut module, cubin.as_ptr().cast())) }?;
@@ -100,7 +100,15 @@ impl Function {
             if shared > 48 << 10 {
                 call!(cu::cuFuncSetAttribute(own.entry.0, SHARED, shared as i32))?;
             }
-            call!(cu::cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, own.entry.0, threads as i32, shared))?;
+            // The blocks of our clusters each fill a multiprocessor.
+            if own.kernel.cluster == 1 {
+                call!(cu::cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                    &mut blocks,
+                    own.entry.0,
+                    threads as i32,
+                    shared
+                ))?;
+            }
         }
         ensure!(blocks > 0, "a block of {threads} threads and {shared} bytes of shared memory does not fit this GPU");
         own.resident_blocks = blocks as usize * multiprocessors;

@@ -122,7 +122,7 @@ impl Sizes for Layout {
             // Each expert's last tile is half empty on average, so it should have many.
             Op::Product(Product { routing: Some(_), .. }) => 32768,
             // The host looks up each batch's distinct tokens while the GPU waits, and small batches repeat most of them.
-            Op::Embed(_) => 1 << 19,
+            Op::Embed(_) => 1 << 18,
             _ => 16384,
         }
     }

@@ -51,7 +51,8 @@ pub fn decode(layout: Layout, function: &Loaded, part: &Part, stored: &Buffer, t
         let to = to + done * expert_values * layout.operand(matrix).bytes() as u64;
         let first = (experts.start as u64 + done) * expert_rows + runs.first as u64;
         let first = first.wrapping_sub(part.stored_rows().start as u64);
-        let grid = [function.looping(rows.len() * columns.div_ceil(8), usize::MAX)[0], equal.len()];
+        // A thread's first turn costs half as much again as a later one, so it gets eight.
+        let grid = [function.looping(rows.len() * columns.div_ceil(64), usize::MAX)[0], equal.len()];
         let place: [&dyn Argument; _] = [&to, &stored, &expert_values, &expert_rows, &first];
         let shape: [&dyn Argument; _] = [&runs.length, &runs.stride, &rows.start, &rows.len(), &columns, &equal[0]];
         // SAFETY: both buffers have the sizes of this part.
