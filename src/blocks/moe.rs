@@ -43,7 +43,7 @@ impl Moe {
         if b.has("ffn_gate_inp_shexp") {
             let to_gate = b.linear("ffn_gate_inp_shexp", b.width, 1)?.exact();
             let gate = b.product("moe.shared_gate", wide, &to_gate, Sink::Apart(Format::Wide));
-            let shared = Ffn::read(b, "_shexp", self.activation)?.apply(b, names, x, Sink::Apart(Format::Wide));
+            let shared = Ffn::read(b, "_shexp", self.activation)?.apply(b, names, x, Sink::Apart(Format::Narrow));
             b.pointwise("moe.shared_gating", Function::SigmoidGate, [shared, gate], Sink::Stream);
         } else if b.has("ffn_up_shexp") || b.optional_size("expert_shared_count")?.is_some() {
             Ffn::read(b, "_shexp", self.activation)?.apply(b, names, x, Sink::Stream);
