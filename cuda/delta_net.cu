@@ -45,8 +45,8 @@ struct Stage {
 };
 
 DEV Factors& factors() { return *(Factors*)(shared_memory() + STAGES * STAGE_BYTES + 2 * Square::BYTES); }
-// The solver's two blocks on the diagonal are those of (I + N)⁻¹ diag(β), and the one below is that of -K Kᵀ ⊙ Γ. The mixer
-// is Q Kᵀ ⊙ Γ.
+// The solver's two blocks on the diagonal are those of (I + N)⁻¹ diag(β), and the one below is that of -K Kᵀ ⊙ Γ.
+// The mixer is Q Kᵀ ⊙ Γ.
 DEV Square solver() { return {shared_memory() + STAGES * STAGE_BYTES}; }
 DEV Square mixer() { return {solver().bytes + Square::BYTES}; }
 
@@ -61,8 +61,9 @@ DEV void multiply_heads(const Stage& stage, int warp) {
         Sums sums;
         UNROLL for (int depth = 0; depth < DEPTH; depth += 16)
             multiply(sums, rows.fragment<LEFT>(0, depth), columns.fragment<RIGHT>(0, depth));
+        auto& products = factors().products[job / 4];
         UNROLL for (int i = 0; i < 8; i += 2)
-            *(Pair<float>*)&factors().products[job / 4][top + Sums::row_of(i)][left + Sums::column_of(i)] = {sums.at[i], sums.at[i + 1]};
+            *(Pair<float>*)&products[top + Sums::row_of(i)][left + Sums::column_of(i)] = {sums.at[i], sums.at[i + 1]};
     }
 }
 

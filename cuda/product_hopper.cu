@@ -53,7 +53,7 @@ struct Jobs {
     // Past the last job, the tile is empty.
     DEV Job at(u32 index) const {
         if (index >= count()) return {};
-        // Jobs that run together take a patch of the output, so that L2 serves most of both operands. An expert is a patch.
+        // Jobs that run together share a band of rows, so that L2 serves most of both operands. An expert is a band.
         constexpr u32 BAND = ROUTED ? 1 : 8;
         const u32 top = index / (BAND * across) * BAND, within = index - top * across, height = ROUTED ? 1 : min(BAND, pairs - top);
         const u32 number = (top + within % height) * CLUSTER + block_rank();
@@ -100,9 +100,10 @@ DEV void multiply_job(Ring& ring, float (&sums)[128], int warp, u32 panels, Patc
     const auto start = [&](u32 panel) {
         wait_for_phase(ring.full(), ring.parity);
         if (GATHERS) fence_async_proxy();
+        const u32 left = ring.inputs() + warp / 4 * 64 * 128;
         begin_products();
         UNROLL for (int step = 0; step < 4; step++)
-            multiply_async(sums, descriptor(ring.inputs() + warp / 4 * 64 * 128, step), descriptor(ring.weights(0), step), panel | step);
+            multiply_async(sums, descriptor(left, step), descriptor(ring.weights(0), step), panel | step);
         commit_products();
         if (panel > 0) release(last_empty);
         last_empty = ring.empty();

@@ -39,6 +39,7 @@ struct Destination {
     // On the way out, a lane has one chunk of each of four rows.
     static DEV u32 row_of(int i) { return i / 2 * 8 + i % 2 * 4 + lane_index() / 8; }
     DEV const float* staged(int i) const { return (float*)results.at(i / 2 * 8, 0, row_of(i % 2), lane_index() % 8 * CHUNK); }
+    // Chunk number `own` from output `first` on.
     DEV float* chunk(u32 slot, u32 first, u32 own = lane_index() % 8) const {
         constexpr u32 BYTES = sizeof(Output);
         return (float*)((char*)output + (first * BYTES + 16 * own) + (u64)slot * (outputs * BYTES));
@@ -122,13 +123,17 @@ template <> struct Finisher<float> : Destination {
 
     DEV void prepare(Patch patch, u32 panel, u32 panels) {
         const u32 turn = panel + min(panels, PANELS_AHEAD) - panels, column = patch.first_output + turn * 32;
-        if (ACCUMULATE && turn < 8 && patch.slot != NO_SLOT && column < outputs) prefetch(chunk(patch.slot, column, lane_index() / 16 * 4));
+        if (ACCUMULATE && turn < 8 && patch.slot != NO_SLOT && column < outputs)
+            prefetch(chunk(patch.slot, column, lane_index() / 16 * 4));
     }
 
     DEV void take(const float (&sums)[128], Patch patch) {
         u32 slots[4], largest_sums[4] = {}, largest[4] = {};
         float* chunks[4];
-        UNROLL for (int i = 0; i < 4; i++) slots[i] = __shfl_sync(~0u, patch.slot, row_of(i)), chunks[i] = chunk(slots[i], patch.first_output);
+        UNROLL for (int i = 0; i < 4; i++) {
+            slots[i] = __shfl_sync(~0u, patch.slot, row_of(i));
+            chunks[i] = chunk(slots[i], patch.first_output);
+        }
         UNROLL for (int panel = 0; panel < TILE_OUTPUTS / PANEL; panel++) {
             if (patch.first_output + panel * PANEL >= outputs) break;
             float before[2][4][4] = {};
@@ -177,7 +182,8 @@ template <> struct Finisher<Tally> : Destination {
             // Rows past the end of the weights are copied as zeros, which change neither the watch nor the target.
             see(magnitude(logits), 0, slot);
             if (has_targets) UNROLL for (int i = 0; i < 64; i++) found = column_of(i) == wanted ? logits[i] : found;
-            if (tokens < TILE_OUTPUTS) UNROLL for (int i = 16; i < 64; i++) logits[i] = i / 16 * PANEL < tokens ? logits[i] : minus_infinity();
+            if (tokens < TILE_OUTPUTS)
+                UNROLL for (int i = 16; i < 64; i++) logits[i] = i / 16 * PANEL < tokens ? logits[i] : minus_infinity();
             Tally tally = tally_of<4>(logits, first + own, column_of);
             tally.target = warp_sum<4>(found);
             const u32 across = (outputs + TILE_OUTPUTS - 1) / TILE_OUTPUTS;

@@ -32,7 +32,7 @@ again! {
     gpu::batch_sizes_and_placement_do_not_change_the_bits on "86,86";
     accuracy::trained_models_match_float64 on "90";
     accuracy::odd_shapes_and_optional_tensors_match_float64 on "86";
-    engine::random_flags_give_the_same_bits_on_lfm2moe on "86";
+    engine::random_flags_give_the_same_bits_on_lfm2moe on "86" and "90";
     engine::a_non_finite_value_stops_the_run_or_spoils_only_its_sample on "86";
     nan::a_bad_token_is_placed_replayed_and_stepped_over on "90";
     nan::a_model_that_overflows_f16_scores_as_before_and_is_flagged on "90";

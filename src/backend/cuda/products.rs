@@ -25,7 +25,7 @@ struct Work {
 
 impl Launcher<'_> {
     /// # Safety
-    /// As for [`Function::launch`], which the header of `run` ensures for all that is launched here.
+    /// As for [`Function::launch`]. The header of `run` says why that holds for all that is launched here.
     unsafe fn loop_over(&self, function: &Function, threads: usize, arguments: &[&dyn Argument]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { function.launch(self.looping(function, threads), arguments) }

@@ -1,4 +1,4 @@
-//! Launches the kernels of one call. Nothing here waits for the GPU.
+//! Launches the kernels of one call, with `products`. Nothing here waits for the GPU.
 //!
 //! Each list of arguments follows the kernel's parameters in `cuda/`. Before any launch, every buffer is checked to be as
 //! large as the program and the batch say, which is all that a kernel touches.

@@ -130,10 +130,10 @@ fn shrink(program: &mut Program, op: &mut Op) -> Result<usize> {
             let experts = op.matrix.experts.min(op.routing.map_or(1, |routing| routing.chosen + 3));
             // Hopper's kernel has code of its own for each of the first 8 panels of 64 inputs.
             let mut small = [reduce(inputs, 640), reduce(outputs, 320), experts];
-            // The length of the longer side bears on the kernels of experts.
+            // A long side bears on the kernels of experts. The other is then short, since a check has little memory.
             let (longer, length) = if inputs >= outputs { (0, inputs) } else { (1, outputs) };
             if op.routing.is_some() && length >= LONG_SIDE {
-                small[longer] = reduce(length, LONG_SIDE);
+                (small[longer], small[1 - longer]) = (reduce(length, LONG_SIDE), reduce(inputs.min(outputs), 128));
             }
             scale(op.input, inputs, small[0]);
             scale(op.output, outputs, small[1]);
