@@ -10,11 +10,15 @@ pub const LANES: usize = 16;
 /// One value of each of 16 rows.
 pub type Lanes = [f32; LANES];
 
-/// The best level that the processor has. `GPERPLEXITY_SIMD=avx2` holds it to AVX2, to time or test that path.
+/// `GPERPLEXITY_SIMD=avx2` or `avx-vnni` holds the processor to that, to time or test those paths.
+#[cfg(target_arch = "x86_64")]
+static LIMIT: LazyLock<String> = LazyLock::new(|| std::env::var("GPERPLEXITY_SIMD").unwrap_or_default());
+
+/// The best level that the processor has.
 pub fn level() -> Level {
     static LEVEL: LazyLock<Level> = LazyLock::new(|| {
         #[cfg(target_arch = "x86_64")]
-        if std::env::var_os("GPERPLEXITY_SIMD").is_some_and(|name| name == "avx2") {
+        if matches!(LIMIT.as_str(), "avx2" | "avx-vnni") {
             return Level::new().as_avx2().map_or(Level::new(), Level::Avx2);
         }
         Level::new()
@@ -22,11 +26,22 @@ pub fn level() -> Level {
     *LEVEL
 }
 
+/// Whether the level is AVX2, and has the integer products of AVX-VNNI.
+pub fn has_avx_vnni() -> bool {
+    match level() {
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx2(_) => *LIMIT != "avx2" && is_x86_feature_detected!("avxvnni"),
+        _ => false,
+    }
+}
+
 /// The name of the instruction set in use.
 pub fn instruction_set() -> &'static str {
     match level() {
         #[cfg(target_arch = "x86_64")]
         Level::Avx512(_) => "AVX-512 VNNI",
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx2(_) if has_avx_vnni() => "AVX-VNNI",
         #[cfg(target_arch = "x86_64")]
         Level::Avx2(_) => "AVX2",
         _ if cfg!(target_arch = "x86_64") => "SSE",

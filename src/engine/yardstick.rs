@@ -4,8 +4,8 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use anyhow::Result;
+use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch};
 use fearless_simd_macros::simd;
 use serde::Serialize;
 
@@ -57,7 +57,7 @@ fn multiply_add<S: Simd>(simd: S) -> f64 {
 
 impl Yardstick {
     pub(super) fn of_cpu(threads: usize) -> Self {
-        let compute = |_| dispatch!(Level::new(), simd => multiply_add(simd));
+        let compute = |_| dispatch!(crate::simd::level(), simd => multiply_add(simd));
         let mut memory = vec![1u8; 2 * COPY_BYTES];
         let copy = |own: &mut [u8]| {
             own.copy_within(..own.len() / 2, own.len() / 2);

@@ -2,7 +2,7 @@
 //!
 //! Their places come from the type's formula, so no type can have a scale that is decoded but not checked.
 
-use fearless_simd::{Level, dispatch};
+use fearless_simd::dispatch;
 
 use super::formula::Float;
 use super::scalar::{Scalar, half_to_f32};
@@ -125,7 +125,7 @@ fn largest(scalar: Scalar, values: &[u8]) -> f32 {
             scalar.read(&top.to_le_bytes())
         }};
     }
-    dispatch!(Level::new(), _ => match scalar.bytes() {
+    dispatch!(crate::simd::level(), _ => match scalar.bytes() {
         1 => by_bits!(i8),
         2 => by_bits!(i16),
         4 => by_bits!(i32),

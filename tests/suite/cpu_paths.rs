@@ -17,15 +17,13 @@ fn weights_decoded_in_place_give_the_bits_of_packed_ones() {
     }
 }
 
-/// On a processor without AVX-512, this shows only that two runs agree.
+/// On a processor without AVX-512, this shows less.
 #[test]
-fn avx2_gives_the_bits_of_the_best_instruction_set() {
+fn narrower_instruction_sets_give_the_same_bits() {
+    let line = "gperplexity -m model.gguf -f text.txt -dev none -c 300 --chunks 2 --json out.json";
     for folder in MODELS.map(Folder::with) {
-        let narrow =
-            "GPERPLEXITY_SIMD=avx2 gperplexity -m model.gguf -f text.txt -dev none -c 300 --chunks 2 --json out.json";
-        assert_eq!(
-            folder.script(narrow).ends(0).losses(),
-            folder.score("-dev none -c 300 --chunks 2").ends(0).losses()
-        );
+        let [best, narrower @ ..] = ["", "avx2", "avx-vnni"]
+            .map(|set| folder.script(&format!("GPERPLEXITY_SIMD={set} {line}")).ends(0).losses());
+        assert_eq!(narrower, [best.clone(), best]);
     }
 }

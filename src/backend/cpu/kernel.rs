@@ -6,8 +6,8 @@ use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16};
 
 use super::pack::Layout;
-use super::tile::{self, FLOATS, INTEGERS, Line, ROWS, Streams, WINOGRAD};
-use crate::simd::{LANES, prefetch, prefetch_near, unrolled, vectorized};
+use super::tile::{self, FLOATS, INTEGERS, Line, ROWS, Streams, WINOGRAD, WINOGRAD_VNNI};
+use crate::simd::{LANES, has_avx_vnni, prefetch, prefetch_near, unrolled, vectorized};
 
 /// Words in a segment.
 const SEGMENT_WORDS: usize = 128;
@@ -21,7 +21,8 @@ pub struct Kernel {
     pub lanes: usize,
     /// The values in a usual segment.
     pub segment: usize,
-    winograd: bool,
+    /// For whole segments of integers.
+    method: u8,
 }
 
 /// Tiles or strips.
@@ -70,7 +71,7 @@ impl<'a> Multiplication<'a> {
 impl Kernel {
     pub fn new(integer: bool) -> Self {
         let segment = if integer { 2 * SEGMENT_WORDS } else { SEGMENT_WORDS };
-        Self { integer, lanes: strip_lanes(), segment, winograd: has_spare_adders() }
+        Self { integer, lanes: strip_lanes(), segment, method: best_method() }
     }
 
     /// Segments are made even, with no short one at the end.
@@ -87,21 +88,27 @@ impl Kernel {
         for segment in job.segments.clone() {
             // Winograd's terms are those of whole segments.
             let whole = job.left.layout.body(segment).len() == job.right.layout.body(job.partner(segment)).len();
-            match (self.integer, self.winograd && whole) {
-                (false, _) => multiply_floats(&mut job, segment),
-                (true, false) => multiply_integers(&mut job, segment),
-                (true, true) => multiply_folded(&mut job, segment),
+            match self.method {
+                _ if !self.integer => multiply_floats(&mut job, segment),
+                WINOGRAD if whole => multiply_folded(&mut job, segment),
+                WINOGRAD_VNNI if whole => multiply_folded_vnni(&mut job, segment),
+                _ => multiply_integers(&mut job, segment),
             }
         }
     }
 }
 
-/// AMD's cores have four vector pipes, of which at most two multiply. Intel's have two or three.
-fn has_spare_adders() -> bool {
+/// Winograd's product needs vector pipes that add while the others multiply. AMD's cores have them. Intel's have one at
+/// 256 bits, and it is free only if VNNI does the plain sums.
+fn best_method() -> u8 {
+    if has_avx_vnni() {
+        return WINOGRAD_VNNI;
+    }
     #[cfg(target_arch = "x86_64")]
-    return is_x86_feature_detected!("sse4a");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
+    if is_x86_feature_detected!("sse4a") {
+        return WINOGRAD;
+    }
+    INTEGERS
 }
 
 vectorized! {
@@ -119,6 +126,10 @@ vectorized! {
 
     fn multiply_folded(simd; job: &mut Multiplication, segment: usize) {
         strips::<S, WINOGRAD>(simd, job, segment);
+    }
+
+    fn multiply_folded_vnni(simd; job: &mut Multiplication, segment: usize) {
+        if S::f32s::LEN == LANES / 2 { strips::<S, WINOGRAD_VNNI>(simd, job, segment) } else { multiply_folded(job, segment) }
     }
 }
 
@@ -184,7 +195,7 @@ fn tiles<S: Simd, const WIDTH: usize, const USED: usize, const METHOD: u8>(
                 let (mut product, out) = (products[index][vector], &mut out.as_chunks_mut().0[vector]);
                 if METHOD != FLOATS {
                     let mut exact: i32x16<S> = product.bitcast();
-                    if METHOD == WINOGRAD {
+                    if METHOD >= WINOGRAD {
                         exact -= f32x16::load_array_ref(simd, &column_terms[vector]).bitcast::<i32x16<S>>() + row_term.to_bits() as i32;
                     }
                     product = f32x16::float_from(exact) * f32x16::load_array_ref(simd, &column_scales[vector]);
@@ -239,9 +250,10 @@ mod tests {
         ) {
             let size = 10f32.powi(exponent);
             let (left, right) = (vectors(rows, depth, seed, size), vectors(columns, depth, !seed, size.recip()));
-            let [floats, plain, folded] = [(false, false), (true, false), (true, true)]
-                .map(|(integer, winograd)| product(Kernel { winograd, ..Kernel::new(integer) }, depth, &left, &right));
+            let [floats, plain, folded, best] = [(false, FLOATS), (true, INTEGERS), (true, WINOGRAD), (true, best_method())]
+                .map(|(integer, method)| product(Kernel { method, ..Kernel::new(integer) }, depth, &left, &right));
             prop_assert_eq!(&plain, &folded);
+            prop_assert_eq!(&plain, &best);
             let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
             for (at, (float, integer)) in floats.into_iter().zip(plain).enumerate() {
                 let (a, b) = (&left[at / columns * depth..][..depth], &right[at % columns * depth..][..depth]);
