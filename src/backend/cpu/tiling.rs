@@ -127,10 +127,13 @@ impl Tiling<'_> {
         while width > 64 && weights.is_stored() && too_wide(width) {
             width /= 2;
         }
-        let tasks_a_tile = if self.order == Order::Columns { 1 } else { outputs.div_ceil(width) };
         // Stored weights are decoded by each task, so they get more rows.
         let (least, most) = if weights.is_stored() { (TILE_ROWS, STORED_ROWS) } else { (8 * ROWS, tile_rows(depth)) };
-        let shared_out = if self.order == Order::Runs { most } else { total * tasks_a_tile / (8 * threads) };
+        let shared_out = match self.order {
+            Order::Any => total * outputs.div_ceil(width) / (8 * threads),
+            Order::Runs => most,
+            Order::Columns => total / (2 * threads),
+        };
         (width, shared_out.clamp(least, most))
     }
 

@@ -51,7 +51,7 @@ impl<'a> Rows<'a> {
             outs[0] = out;
             (1..LANES).zip(&mut *tiles).for_each(|(lane, tile)| (places[lane], outs[lane]) = tile);
             SPACE.with_borrow_mut(|(space, Passage(weights))| {
-                tiles::decode(self.plan(), &places, 0, space, weights.as_chunks_mut().0);
+                tiles::decode(self.plan(), (&places, 0), 0, space, weights.as_chunks_mut().0);
                 to_rows(weights.as_chunks().0, outs);
             });
         }
@@ -129,8 +129,8 @@ impl Panel<'_> {
                     to_lanes(std::array::from_fn(|lane| &values[lane * TILE..]), out);
                 }
                 Coding::Blocks(_) => {
-                    let tiles = self.starts.map(|start| rows.advanced(start, column - column % TILE));
-                    tiles::decode(rows.plan(), &tiles, column % TILE, space, out);
+                    let tiles = (&self.starts, rows.offset(column - column % TILE));
+                    tiles::decode(rows.plan(), tiles, column % TILE, space, out);
                 }
             });
             column += out.len();
@@ -140,9 +140,12 @@ impl Panel<'_> {
 
     /// Starts to fetch the bytes of some columns. A processor does not follow so many short runs.
     pub fn prefetch(&self, columns: Range<usize>) {
-        let bytes = self.rows.offset(columns.start)..self.rows.offset(columns.end) + 63;
-        for start in self.starts.iter().filter(|start| start.member == 0) {
-            bytes.clone().step_by(64).for_each(|at| prefetch(start.bytes.as_ptr().wrapping_add(at).cast()));
+        // Later columns start in a line that has come with the earlier ones.
+        let first = if columns.start == 0 { 0 } else { self.rows.offset(columns.start) + 63 };
+        for at in (first..self.rows.offset(columns.end) + 63).step_by(64) {
+            for start in &self.starts {
+                prefetch(start.bytes.as_ptr().wrapping_add(at).cast());
+            }
         }
     }
 }

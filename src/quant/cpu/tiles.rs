@@ -40,8 +40,9 @@ impl Workspace {
         Self { words: [[0.0; _]; _], numbers: [[[0.0; _]; _]; _], groups: [[[0.0; _]; _]; _], copies: [[0; _]; _] };
 }
 
-/// Fills `out` with the tiles' weights from `first` on. Both are multiples of 32.
-pub fn decode(plan: &Plan, tiles: &[Tile; LANES], first: usize, space: &mut Workspace, out: &mut [Lanes]) {
+/// Fills `out` with weights from `first` on, of the tiles that lie some bytes after the given ones. Its length and `first` are
+/// multiples of 32.
+pub fn decode(plan: &Plan, tiles: (&[Tile; LANES], usize), first: usize, space: &mut Workspace, out: &mut [Lanes]) {
     prepare(plan, tiles, first..first + out.len(), space);
     weights(plan, first, space, out);
     if plan.has_signs {
@@ -51,10 +52,10 @@ pub fn decode(plan: &Plan, tiles: &[Tile; LANES], first: usize, space: &mut Work
 
 vectorized! {
     /// Finds all that the weights share.
-    fn prepare(simd; plan: &Plan, tiles: &[Tile; LANES], weights: Range<usize>, space: &mut Workspace) {
+    fn prepare(simd; plan: &Plan, tiles: (&[Tile; LANES], usize), weights: Range<usize>, space: &mut Workspace) {
         load_words(simd, plan, tiles, space);
         let Workspace { words, numbers, groups, .. } = space;
-        let row_scales = f32x16::from_fn(simd, |lane| tiles[lane].row_scale);
+        let row_scales = f32x16::from_fn(simd, |lane| tiles.0[lane].row_scale);
         let items = |spread: u32| weights.start >> spread..((weights.end - 1) >> spread) + 1;
         for (index, field) in plan.numbers.iter().chain(&plan.seeds).enumerate() {
             let items = items(field.spread);
@@ -130,13 +131,17 @@ fn scaled<S: Simd>(
 }
 
 #[inline(always)]
-fn load_words<S: Simd>(simd: S, plan: &Plan, tiles: &[Tile; LANES], space: &mut Workspace) {
+fn load_words<S: Simd>(simd: S, plan: &Plan, (tiles, skip): (&[Tile; LANES], usize), space: &mut Workspace) {
     let mut stored = [&[0; TILE_BYTES]; LANES];
-    for ((stored, tile), copy) in stored.iter_mut().zip(tiles).zip(&mut space.copies) {
-        *stored = tile.bytes.first_chunk().filter(|_| !plan.is_interleaved).unwrap_or_else(|| {
-            plan.copy(tile, copy);
-            copy
-        });
+    for (lane, copy) in space.copies.iter_mut().enumerate() {
+        let bytes = &tiles[lane].bytes[skip..];
+        stored[lane] = match bytes.first_chunk() {
+            Some(whole) if !plan.is_interleaved => whole,
+            _ => {
+                plan.copy(&Tile { bytes, ..tiles[lane] }, copy);
+                copy
+            }
+        };
     }
     let steps = plan.tile_bytes.div_ceil(4 * LANES).min(TILE_BYTES / (4 * LANES));
     for (step, words) in space.words.as_chunks_mut::<LANES>().0[..steps].iter_mut().enumerate() {
@@ -159,6 +164,7 @@ fn bits<S: Simd>(simd: S, word: &Lanes) -> u32x16<S> {
 
 impl Plan {
     /// Copies one row's share of a tile, which the end of the rows may cut short.
+    #[inline(never)]
     fn copy(&self, tile: &Tile, own: &mut [u8; TILE_BYTES]) {
         fn take<const N: usize>(moves: &[Move], tile: &Tile, own: &mut [u8; TILE_BYTES]) {
             for Move { from, row_step, to } in moves {
