@@ -1,20 +1,14 @@
 //! The mean KLD that each arithmetic alone adds to a model, against F32: `cargo bench --bench noise -- MODEL TEXT [CHUNKS]`.
 
+mod job;
+
 use anyhow::Result;
 use gperplexity::backend::Precision;
-use gperplexity::commands::{Comparison, Model, RunSettings, Runner, TextSettings, TextSource};
-use gperplexity::metrics::perplexity::Chunking;
+use gperplexity::commands::{Comparison, Model, RunSettings, Runner};
 
 fn main() -> Result<()> {
-    let arguments: Vec<_> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
-    let [model, text, chunks @ ..] = &arguments[..] else {
-        println!("give a model and a text");
-        return Ok(());
-    };
-    let (model, text) =
-        (Model::open(model.as_ref(), &Default::default())?, TextSettings::new(TextSource::File(text.into())));
-    let chunking =
-        Chunking { limit: Some(chunks.first().map_or(Ok(16), |count| count.parse())?), ..Default::default() };
+    let Some((path, text, chunking)) = job::from_arguments()? else { return Ok(()) };
+    let model = Model::open(&path, &Default::default())?;
     let [exact, tested @ ..] =
         [Precision::F32, Precision::Auto, Precision::Fine, Precision::F16, Precision::Bf16].map(|precision| {
             let mut settings = RunSettings::default();
