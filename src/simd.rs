@@ -159,6 +159,15 @@ vectorized! {
     }
 }
 
+/// Combines all lanes of each of four vectors, into the first four lanes. That is quicker than one by one.
+#[inline(always)]
+pub fn reduce_four<S: Simd, V: SimdBase<S>>(vectors: [V; 4], combine: impl Fn(V, V) -> V) -> V {
+    let [(a, b), (c, d)] = [vectors[0].deinterleave(vectors[1]), vectors[2].deinterleave(vectors[3])];
+    let (mut even, mut odd) = combine(a, b).deinterleave(combine(c, d));
+    unrolled!(_round in [0, 1] { (even, odd) = combine(even, odd).deinterleave(combine(even, odd)) });
+    combine(even, odd)
+}
+
 /// Adding this leaves the nearest integer in the low bits of the sum.
 pub const ROUNDER: f32 = 12_582_912.0;
 

@@ -14,6 +14,7 @@ use super::context::{Array, Context};
 use super::kernel::{Multiplication, Operand};
 use super::memory::{Local, Scattered};
 use super::pack::Layout;
+use super::tile::ROWS;
 use super::vector;
 use crate::backend::Site;
 use crate::program::{Attention, Sequence};
@@ -169,9 +170,7 @@ impl Head<'_> {
         let (mut scores, mut sums) = (Local::new(QUERY_BLOCK * score_stride), Local::new(QUERY_BLOCK * sum_stride));
         let mut shares = Local::new(kernel.layout_with(KEY_SPAN, kernel.segment).tiles(QUERY_BLOCK));
         let (mut tops, mut totals) = ([f32::MIN; QUERY_BLOCK], [0.0; QUERY_BLOCK]);
-        for (index, row) in rows.clone().enumerate() {
-            of_queries.pack_row(query(row), index, &mut queries);
-        }
+        of_queries.pack_tiles(count, &mut queries, |index| query(rows.start + index));
 
         let seen = self.visible(rows.start).start / kernel.segment * kernel.segment..self.visible(rows.end - 1).end;
         for first in seen.clone().step_by(KEY_SPAN) {
@@ -179,20 +178,23 @@ impl Head<'_> {
             let left = Operand { words: &queries, layout: of_queries, count };
             kernel.multiply(Multiplication::new(left, self.keys.operand(keys.clone()), &mut scores, score_stride));
             let layout = kernel.layout_with(keys.len().next_multiple_of(LANES), kernel.segment);
-            for (index, scores) in scores.chunks_mut(score_stride).take(count).enumerate() {
-                let visible = self.visible(rows.start + index);
-                let [start, end] = [visible.start, visible.end].map(|edge| edge.clamp(keys.start, keys.end) - first);
-                let (magnitude, top, total) = softmax(&mut scores[..layout.depth], start..end, tops[index], scale);
-                self.context.note(Site::Sums, rows.start + index, magnitude);
-                if add && top > tops[index] {
-                    let shrink = ((tops[index] - top) * scale).exp();
-                    totals[index] *= shrink;
-                    vector::scale(&mut sums[index * sum_stride..][..sum_stride], shrink, None);
+            let tiles = scores.chunks_mut(ROWS * score_stride).zip(shares.chunks_mut(layout.tiles(1)));
+            for (first_row, (scores, packed)) in (0..count).step_by(ROWS).zip(tiles) {
+                let visible = from_fn(|index| {
+                    let visible = self.visible(rows.start + (first_row + index).min(count - 1));
+                    visible.start.clamp(keys.start, keys.end) - first..visible.end.clamp(keys.start, keys.end) - first
+                });
+                let found = softmax(scores, layout.depth, visible, from_fn(|index| tops[first_row + index]), scale);
+                for (index, (magnitude, top, total)) in (first_row..count).zip(found) {
+                    self.context.note(Site::Sums, rows.start + index, magnitude);
+                    if add && top > tops[index] {
+                        let shrink = ((tops[index] - top) * scale).exp();
+                        totals[index] *= shrink;
+                        vector::scale(&mut sums[index * sum_stride..][..sum_stride], shrink, None);
+                    }
+                    (tops[index], totals[index]) = (top, totals[index] + total);
                 }
-                (tops[index], totals[index]) = (top, totals[index] + total);
-            }
-            for (index, scores) in scores.chunks(score_stride).take(count).enumerate() {
-                layout.pack_row(scores, index, &mut shares);
+                layout.pack_tiles(ROWS, packed, |index| &scores[index * score_stride..]);
             }
             let (left, right) = (Operand { words: &shares, layout, count }, self.values.operand(0..value_size));
             let job = Multiplication::new(left, right, &mut sums, sum_stride);
@@ -206,31 +208,53 @@ impl Head<'_> {
 }
 
 vectorized! {
-    /// Turns the visible scores into `exp((score - top) * scale)`, and the others into 0. Gives the visible scores'
-    /// [`vector::magnitude`], the largest of them and `top`, which is the one used, and the sum of the results.
-    fn softmax(simd; scores: &mut [f32], visible: Range<usize>, top: f32, scale: f32) -> (u32, f32, f32) {
-        let (scores, zero) = (scores.as_chunks_mut::<LANES>().0, f32x16::splat(simd, 0.0));
-        let inner = visible.start.div_ceil(LANES)..visible.end / LANES;
-        let (mut magnitude, mut largest, mut total) = (i32x16::splat(simd, 0), f32x16::splat(simd, top), zero);
-        for (index, scores) in scores.iter().enumerate() {
-            let x = f32x16::load_array_ref(simd, scores);
-            let [sized, ranked] = match inner.contains(&index) {
-                true => [x, x],
-                false => [masked(x, index, &visible, zero), masked(x, index, &visible, largest)],
-            };
-            (magnitude, largest) = (magnitude.max(magnitude_bits(sized)), largest.max(ranked));
-        }
-        let top = largest.reduce_max();
-        for (index, scores) in scores.iter_mut().enumerate() {
-            let mut share = exp(simd, (f32x16::load_array_ref(simd, scores) - top) * scale);
-            if !inner.contains(&index) {
-                share = masked(share, index, &visible, zero);
+    /// For the first `length` scores of each row of a tile: turns the visible ones into `exp((score - top) * scale)`, and
+    /// the others into 0. Gives the visible scores' [`vector::magnitude`], the largest of them and `top`, which is the one
+    /// used, and the sum of the results.
+    fn softmax(simd; scores: &mut [f32], length: usize, visible: [Range<usize>; ROWS], tops: [f32; ROWS], scale: f32) -> [(u32, f32, f32); ROWS] {
+        let (stride, zero) = (scores.len() / ROWS, f32x16::splat(simd, 0.0));
+        let (mut magnitudes, mut largests, mut totals) = ([i32x16::splat(simd, 0); ROWS], [zero; ROWS], [zero; ROWS]);
+        for (row, visible) in visible.iter().enumerate() {
+            let scores = scores[row * stride..][..length].as_chunks::<LANES>().0;
+            let (mut magnitude, mut largest) = (i32x16::splat(simd, 0), f32x16::splat(simd, tops[row]));
+            let [early, inner, late] = parts(visible, scores.len());
+            for scores in &scores[inner] {
+                let x = f32x16::load_array_ref(simd, scores);
+                (magnitude, largest) = (magnitude.max(magnitude_bits(x)), largest.max(x));
             }
-            total += share;
-            share.store_array(scores);
+            for index in early.chain(late) {
+                let x = f32x16::load_array_ref(simd, &scores[index]);
+                magnitude = magnitude.max(magnitude_bits(masked(x, index, visible, zero)));
+                largest = largest.max(masked(x, index, visible, largest));
+            }
+            (magnitudes[row], largests[row]) = (magnitude, largest);
         }
-        (magnitude.reduce_max() as u32, top, total.reduce_sum())
+        let tops = reduce_four(largests, #[inline(always)] |a, b| a.max(b)).to_array();
+        for (row, visible) in visible.iter().enumerate() {
+            let (scores, top, mut total) = (scores[row * stride..][..length].as_chunks_mut::<LANES>().0, tops[row], zero);
+            let [_, inner, _] = parts(visible, scores.len());
+            for (index, scores) in scores.iter_mut().enumerate() {
+                let mut share = exp(simd, (f32x16::load_array_ref(simd, scores) - top) * scale);
+                if !inner.contains(&index) {
+                    share = masked(share, index, visible, zero);
+                }
+                total += share;
+                share.store_array(scores);
+            }
+            totals[row] = total;
+        }
+        let magnitudes = reduce_four(magnitudes, #[inline(always)] |a, b| a.max(b)).to_array();
+        let totals = reduce_four(totals, #[inline(always)] |a, b| a + b).to_array();
+        from_fn(|row| (magnitudes[row] as u32, tops[row], totals[row]))
     }
+}
+
+/// Of `count` vectors: those before the wholly visible ones, these, and those after them.
+#[inline(always)]
+fn parts(visible: &Range<usize>, count: usize) -> [Range<usize>; 3] {
+    let start = visible.start.div_ceil(LANES);
+    let end = start.max(visible.end / LANES);
+    [0..start, start..end, end..count]
 }
 
 /// The `index`th vector of a row, with `other` in the lanes that are not visible.

@@ -189,7 +189,7 @@ fn tiles<S: Simd, const WIDTH: usize, const USED: usize, const METHOD: u8>(
         unrolled!(index < ROWS { words[index] = rows[index * length..][..length].as_chunks().0 });
         let products = tile::products::<S, WIDTH, USED, METHOD>(simd, words, steps, &mut streams);
         unrolled!(index < ROWS {
-            let (row_scale, row_term) = (scales[2 * index], scales[2 * index + 1]);
+            let (row_scale, row_term) = (scales[index], scales[ROWS + index]);
             let out = &mut job.sums[(tile * ROWS + index) * stride + columns.start..][..USED * LANES];
             unrolled!(vector < USED {
                 let (mut product, out) = (products[index][vector], &mut out.as_chunks_mut().0[vector]);
@@ -220,7 +220,7 @@ mod tests {
         let (padded, stride) = (rows.next_multiple_of(ROWS), columns.next_multiple_of(kernel.lanes));
         let [mut packed, mut strips, mut sums] =
             [layout.tiles(rows), layout.strips(columns), padded * stride].map(Local::new);
-        left.chunks(depth).enumerate().for_each(|(index, row)| layout.pack_row(row, index, &mut packed));
+        layout.pack_tiles(rows, &mut packed, |row| &left[row * depth..]);
         for segment in 0..layout.segments() {
             layout.pack_strips(segment, columns, &mut strips, |first, out| {
                 let start = |lane: usize| (first + lane).min(columns - 1) * depth + layout.values(segment).start;

@@ -83,9 +83,11 @@ impl Layout {
         count.div_ceil(ROWS) * (ROWS * self.words(self.depth) + LANES * self.segments())
     }
 
-    /// Packs row `index` of some tiles.
-    pub fn pack_row(&self, values: &[f32], index: usize, tiles: &mut [f32]) {
-        pack_row(self, &values[..self.depth], index % ROWS, &mut tiles[index / ROWS * self.tiles(1)..]);
+    /// Packs `count` rows. The last tile is filled up with the last row.
+    pub fn pack_tiles<'a>(&self, count: usize, tiles: &mut [f32], row: impl Fn(usize) -> &'a [f32]) {
+        for (first, tile) in (0..count).step_by(ROWS).zip(tiles.chunks_mut(self.tiles(1))) {
+            pack_tile(self, std::array::from_fn(|index| row((first + index).min(count - 1))), tile);
+        }
     }
 
     /// Packs one segment of `count` vectors. `fill` gives the segment's values of the 16 from the given one on; results
@@ -110,39 +112,44 @@ impl Layout {
 }
 
 vectorized! {
-    fn pack_row(simd; layout: &Layout, values: &[f32], row: usize, tile: &mut [f32]) {
-        let (folded, mut rest) = (i32x8::from_fn(simd, |word| -i32::from(word < FOLDED)), tile);
-        // Factors end in a long chain of dependent steps, so 16 are found at a time.
-        for values in values.chunks(LANES * layout.segment) {
-            let (mut largest, mut squares) = ([0; LANES], [0.0; LANES]);
-            for (index, values) in values.chunks(layout.segment).enumerate().filter(|_| layout.integer) {
-                let mut size = Size::new(simd);
-                for step in 0..values.len().div_ceil(2 * LANES) {
+    fn pack_tile(simd; layout: &Layout, rows: [&[f32]; ROWS], tile: &mut [f32]) {
+        let folded = i32x16::from_fn(simd, |word| -i32::from(word < FOLDED));
+        for segment in 0..layout.segments() {
+            let (values, length) = (layout.values(segment), layout.body(segment).len());
+            let (bodies, scales) = tile[layout.block(segment)].split_at_mut(ROWS * length);
+            if !layout.integer {
+                for (body, row) in bodies.chunks_mut(length).zip(rows) {
+                    body[..values.len()].copy_from_slice(&row[values.clone()]);
+                    body[values.len()..].fill(0.0);
+                }
+                scales[..ROWS].fill(1.0);
+                continue;
+            }
+            let (mut largest, mut squares) = ([folded; ROWS], [f32x16::splat(simd, 0.0); ROWS]);
+            unrolled!(row < ROWS {
+                let (values, mut size) = (&rows[row][values.clone()], Size::new(simd));
+                for step in 0..length / LANES {
                     size.add(load_two(simd, values, 2 * LANES * step));
                 }
-                (largest[index], squares[index]) = (size.largest.reduce_max(), size.squares().reduce_sum());
-            }
-            let factors = factors(largest.simd_into(simd), squares.simd_into(simd), layout.segment).to_array();
-            for (index, values) in values.chunks(layout.segment).enumerate() {
-                let length = layout.words(values.len());
-                let block = rest.split_off_mut(..ROWS * length + LANES).expect("a tile has each segment's block");
-                let (body, scales) = block.split_at_mut(ROWS * length);
-                let (body, scales) = (&mut body[row * length..][..length], &mut scales.as_chunks_mut().0[row]);
-                if !layout.integer {
-                    body[..values.len()].copy_from_slice(values);
-                    body[values.len()..].fill(0.0);
-                    *scales = [1.0, 0.0];
-                    continue;
-                }
-                let (factor, mut own_products) = (factors[index % LANES], i32x8::splat(simd, 0));
-                for (step, out) in body.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
-                    let words = paired(load_two(simd, values, 2 * LANES * step), f32x16::splat(simd, factor));
+                (largest[row], squares[row]) = (size.largest, size.squares());
+            });
+            let largest = reduce_four(largest, #[inline(always)] |a, b| a.max(b));
+            let factors = factors(largest, reduce_four(squares, #[inline(always)] |a, b| a + b), layout.segment);
+            let mut own_products = [folded; ROWS];
+            unrolled!(row < ROWS {
+                let (values, factor) = (&rows[row][values.clone()], f32x16::splat(simd, factors[row]));
+                let mut products = i32x8::splat(simd, 0);
+                for (step, out) in bodies[row * length..][..length].as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+                    let words = paired(load_two(simd, values, 2 * LANES * step), factor);
                     let (early, late) = words.split();
-                    own_products += early.pairwise_dot_product(late);
+                    products += early.pairwise_dot_product(late);
                     words.bitcast::<f32x16<S>>().store_array(out);
                 }
-                *scales = [factor.recip(), f32::from_bits((own_products & folded).reduce_sum() as u32)];
-            }
+                own_products[row] &= products.combine(products);
+            });
+            let terms: f32x16<S> = reduce_four(own_products, #[inline(always)] |a, b| a + b).bitcast();
+            scales[..ROWS].copy_from_slice(&(1.0 / factors).to_array()[..ROWS]);
+            scales[ROWS..2 * ROWS].copy_from_slice(&terms.to_array()[..ROWS]);
         }
     }
 

@@ -68,6 +68,7 @@ pub fn product(context: &Context, op: &Product) -> Result<()> {
 }
 
 /// What turns sums into output.
+#[derive(Clone, Copy)]
 struct Ending<'a> {
     biases: [Option<&'a [f32]>; 2],
     /// The second sums' activation, and what both are rounded to first.
@@ -80,23 +81,45 @@ struct Ending<'a> {
 vectorized! {
     /// Gives the [`vector::magnitude`] of the sums and of the output.
     fn end(simd; ending: &Ending, sums: [&[f32]; 2], out: &mut [f32]) -> [u32; 2] {
-        let &Ending { biases, gate, weight, element } = ending;
-        let (mut of_sums, mut of_output) = (i32x16::splat(simd, 0), i32x16::splat(simd, 0));
-        for at in vectors(out.len()) {
-            let mut x = biased(simd, sums[0], biases[0], at, &mut of_sums);
-            if let Some((activation, narrow)) = gate {
-                let gate = rounded(simd, biased(simd, sums[1], biases[1], at, &mut of_sums), narrow);
-                x = vector::activated(simd, gate, activation) * rounded(simd, x, narrow);
+        // The arms differ only in what the compiler knows. Most products take the first three.
+        let plain = Ending { biases: [None; 2], gate: None, weight: None, element: Element::F32 };
+        let silu = Some((Activation::Silu, Element::F32));
+        match *ending {
+            Ending { biases: [None, None], element: Element::F32, gate: None, weight: None } => ended(simd, plain, sums, out),
+            Ending { biases: [None, None], element: Element::F32, gate: None, weight: weight @ Some(_) } => {
+                ended(simd, Ending { weight, ..plain }, sums, out)
             }
-            if let Some(weight) = weight {
-                x = x.mul_add(weight, load(simd, out, at));
+            Ending { biases: [None, None], element: Element::F32, gate, weight: None } if gate == silu => {
+                ended(simd, Ending { gate: silu, ..plain }, sums, out)
             }
-            x = rounded(simd, x, element);
-            of_output = of_output.max(magnitude_bits(x));
-            store(x, out, at);
+            any => ended(simd, any, sums, out),
         }
-        [of_sums.reduce_max() as u32, of_output.reduce_max() as u32]
     }
+}
+
+#[inline(always)]
+fn ended<S: Simd>(
+    simd: S,
+    Ending { biases, gate, weight, element }: Ending,
+    sums: [&[f32]; 2],
+    out: &mut [f32],
+) -> [u32; 2] {
+    let (mut of_sums, mut of_output) = (i32x16::splat(simd, 0), i32x16::splat(simd, 0));
+    let sums = [&sums[0][..out.len()], &sums[1][..if gate.is_some() { out.len() } else { 0 }]];
+    for at in vectors(out.len()) {
+        let mut x = biased(simd, sums[0], biases[0], at, &mut of_sums);
+        if let Some((activation, narrow)) = gate {
+            let gate = rounded(simd, biased(simd, sums[1], biases[1], at, &mut of_sums), narrow);
+            x = vector::activated(simd, gate, activation) * rounded(simd, x, narrow);
+        }
+        if let Some(weight) = weight {
+            x = x.mul_add(weight, load(simd, out, at));
+        }
+        x = rounded(simd, x, element);
+        of_output = of_output.max(magnitude_bits(x));
+        store(x, out, at);
+    }
+    [of_sums.reduce_max() as u32, of_output.reduce_max() as u32]
 }
 
 #[inline(always)]

@@ -17,6 +17,7 @@ const TILE_COLUMNS: usize = 256;
 const STORED_ROWS: usize = 1024;
 /// Smaller weights stay in the shared cache while every thread reads them.
 const SHARED_WORDS: usize = 2 << 20;
+const SHORT_ROW: usize = 512;
 /// A task's sums stay in the second-level cache.
 const TASK_SUMS: usize = 80 << 10;
 
@@ -96,7 +97,7 @@ impl Tiling<'_> {
         self.round(&round, scratch);
     }
 
-    /// Packs the runs' rows. A run's last tile is filled up with whatever the scratch holds.
+    /// Packs the runs' rows.
     fn pack<'s>(&self, runs: &[Run], mut scratch: &'s mut [f32]) -> Vec<&'s mut [f32]> {
         let layout = self.weights[0].layout();
         let rows = TASK_VALUES.div_ceil(layout.depth).next_multiple_of(ROWS);
@@ -105,10 +106,11 @@ impl Tiling<'_> {
         let pieces = runs.iter().zip(&mut packed);
         let tasks = pieces.flat_map(|(run, packed)| run.slots.chunks(rows).zip(packed.chunks_mut(layout.tiles(rows))));
         self.team.each(tasks, |(slots, packed)| {
-            for (index, &slot) in slots.iter().enumerate() {
-                prefetch_all(slots.get(index + 2).map(|&next| (self.input)(next)));
-                layout.pack_row((self.input)(slot), index, packed);
-            }
+            layout.pack_tiles(slots.len(), packed, |index| {
+                // The processor foresees a long row by itself.
+                prefetch_all(slots.get(index + ROWS).map(|&next| &(self.input)(next)[..layout.depth.min(SHORT_ROW)]));
+                (self.input)(slots[index])
+            });
         });
         packed
     }
