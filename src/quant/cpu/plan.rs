@@ -1,7 +1,9 @@
 //! Turns a type's formula, once, into the word and the shift at which each stored number of a tile is found.
 
+use std::ops::Range;
+
 use crate::quant::WeightType;
-use crate::quant::bits::Bits;
+use crate::quant::bits::{Bits, Piece};
 use crate::quant::formula::{Float, Formula, Numbers, TRELLIS_MEAN, TRELLIS_POWERS, Values};
 
 pub const TILE: usize = 256;
@@ -32,36 +34,48 @@ pub struct Fetch {
     pub mask: u32,
 }
 
-/// How codes become numbers.
-#[repr(u8)]
-pub enum Reading {
-    Code,
-    /// The code's bits as they are, for a later field to read.
-    Bits,
-    /// Each number plus 128.
-    Bytes([u8; 16]),
-    MoreBytes(Vec<[u8; 16]>),
-    Table(Box<[f32; TABLE]>),
-    Half,
-    Row,
-    /// With each item's multiplier.
-    Trellis {
-        powers: Box<[u32; TILE]>,
-        absolute: bool,
-    },
-    Trits(Box<[u32; TILE]>),
-}
-
-/// One kind of number in a tile: `reading * step + offset`.
-pub struct Field {
-    /// `1 << spread` consecutive weights share an item.
-    pub spread: u32,
+/// Where a tile has the codes of one kind of item.
+pub struct Codes {
     /// The fetches of each quad, whose exclusive or with `flip` is the code.
     pub fetches: Vec<Fetch>,
     pub pieces: usize,
     pub flip: u32,
+    /// Unless it is empty, each byte of a code is replaced by its entry here, in parts of 16.
+    pub levels: Vec<[u8; 16]>,
+}
+
+/// How codes become numbers.
+pub enum Reading {
+    Code,
+    LowByte,
+    /// The code's bits as they are, to be fetched again.
+    Bits,
+    Table(Box<[f32; TABLE]>),
+    Half,
+    Row,
+}
+
+/// A number that some weights share: `reading * step + offset`.
+pub struct Field {
+    /// `1 << spread` consecutive weights share an item.
+    pub spread: u32,
+    pub codes: Codes,
     pub reading: Reading,
     pub step: f32,
+    pub offset: f32,
+}
+
+/// How a code gives four values. The tables have each weight's multiplier.
+pub enum Expansion {
+    Bytes,
+    Trits(Box<[u32; TILE]>),
+    Trellis { powers: Box<[u32; TILE]>, absolute: bool },
+}
+
+/// The values of a tile, less `offset`. Four have one code, so most steps are done for all of them at once.
+pub struct Quads {
+    pub codes: Codes,
+    pub expansion: Expansion,
     pub offset: f32,
 }
 
@@ -78,11 +92,11 @@ pub(in crate::quant) struct Plan {
     pub is_interleaved: bool,
     /// Moves of 1, 2 and 4 bytes.
     pub moves: [Vec<Move>; 3],
-    /// Words whose upper half is joined with the lower half of the next, because a piece lies across both.
-    pub straddles: Vec<u8>,
+    /// The bytes at which further words start, because a piece lies across two of the stored ones.
+    pub straddles: Vec<usize>,
     /// What a few values have in common: a grid's entry or a trellis's seed. `values` reads them as words.
     pub seeds: Option<Field>,
-    pub values: Field,
+    pub values: Quads,
     /// `d`, the scale, the shift, `dmin`, the minimum and the signs.
     pub numbers: [Field; 6],
     /// `1 << spread` consecutive weights share all numbers but the signs.
@@ -106,7 +120,7 @@ impl Plan {
             planner.numbers(formula.signs.as_ref().unwrap_or(&zero)),
         ];
         let (tile_bytes, straddles) = (TILE / kind.block * kind.block_bytes, planner.straddles);
-        assert!(tile_bytes <= TILE_BYTES && STRADDLES + straddles.len() <= SEEDS && values.step == 1.0);
+        assert!(tile_bytes <= TILE_BYTES && STRADDLES + straddles.len() <= if seeds.is_some() { SEEDS } else { WORDS });
         let (moves, factor, has_signs) = (plan_moves(kind), formula.factor, formula.signs.is_some());
         let (is_interleaved, spread) =
             (kind.interleave > 1, numbers[..5].iter().fold(u32::MAX, |least, field| least.min(field.spread)));
@@ -114,45 +128,55 @@ impl Plan {
     }
 }
 
+/// Levels are stored with this added, so that they are unsigned.
+const LEVEL_BIAS: f32 = 128.0;
+/// Repeats a byte through a word.
+const EACH_BYTE: u32 = 0x0101_0101;
+
 struct Planner<'a> {
     kind: &'a WeightType,
-    straddles: Vec<u8>,
+    straddles: Vec<usize>,
 }
 
 impl Planner<'_> {
-    fn values(&mut self, values: &Values) -> (Option<Field>, Field) {
+    fn values(&mut self, values: &Values) -> (Option<Field>, Quads) {
         let for_each_weight = |of: &dyn Fn(usize) -> u32| Box::new(std::array::from_fn(of));
+        let leveled = |codes, table: &[f32]| Quads {
+            codes: with_levels(codes, table),
+            expansion: Expansion::Bytes,
+            offset: -LEVEL_BIAS,
+        };
         match values {
-            Values::Levels(levels) => {
-                let field = self.field(&levels.bits, Reading::Code);
-                (
-                    None,
-                    levels
-                        .offset()
-                        .map_or_else(|| self.bytes(&levels.bits, &levels.table), |offset| Field { offset, ..field }),
-                )
-            }
+            Values::Levels(levels) => match (self.quads(&levels.bits), levels.offset()) {
+                (codes, Some(offset)) => (None, Quads { codes, expansion: Expansion::Bytes, offset }),
+                (codes, None) => (None, leveled(codes, &levels.table)),
+            },
             Values::Grid(index, grid) => {
-                // An entry becomes one word, with a nibble for each of its values.
+                // An entry becomes one word: its first four values in the bytes' low nibbles, and any more in the high ones.
                 let mut levels = grid.clone();
                 levels.sort();
                 levels.dedup();
-                let nibble = |value: &i8| levels.binary_search(value).expect("the levels are the grid's") as u32;
-                let word =
-                    |entry: &[i8]| f32::from_bits(entry.iter().rev().fold(0, |word, value| word << 4 | nibble(value)));
+                let nibble = |(at, value): (usize, &i8)| {
+                    (levels.binary_search(value).expect("the levels are the grid's") as u32)
+                        << (at % 4 * 8 + at / 4 * 4)
+                };
+                let word = |entry: &[i8]| f32::from_bits(entry.iter().enumerate().map(nibble).sum());
                 let entries: Vec<_> = grid.chunks(index.each()).map(word).collect();
                 let levels: Vec<_> = levels.iter().map(|&level| level.into()).collect();
-                let values = Field { offset: -128.0, ..from_seeds(index.each(), 4, 15, as_bytes(&levels)) };
-                (Some(self.field(index, as_table(&entries))), values)
+                (
+                    Some(self.field(index, as_table(&entries))),
+                    leveled(from_seeds(index.each(), 4, 15 * EACH_BYTE), &levels),
+                )
             }
             &Values::Trellis { ref seeds, absolute } => {
                 let powers = for_each_weight(&|weight| TRELLIS_POWERS[weight % seeds.each()]);
-                let values = from_seeds(seeds.each(), 0, u32::MAX, Reading::Trellis { powers, absolute });
-                (Some(self.field(seeds, Reading::Bits)), Field { offset: -TRELLIS_MEAN as f32, ..values })
+                let (codes, expansion) =
+                    (from_seeds(seeds.each(), 0, u32::MAX), Expansion::Trellis { powers, absolute });
+                (Some(self.field(seeds, Reading::Bits)), Quads { codes, expansion, offset: -TRELLIS_MEAN as f32 })
             }
             Values::Trits(bytes, powers) => {
-                let powers = for_each_weight(&|weight| powers[weight % powers.len()].into());
-                (None, Field { offset: -1.0, ..self.field(bytes, Reading::Trits(powers)) })
+                let expansion = Expansion::Trits(for_each_weight(&|weight| powers[weight % powers.len()].into()));
+                (None, Quads { codes: self.quads(bytes), expansion, offset: -1.0 })
             }
         }
     }
@@ -172,64 +196,86 @@ impl Planner<'_> {
         if all_are(&|code| code as f32 * step + offset) {
             Field { step, offset, ..self.field(bits, Reading::Code) }
         } else if table.len() <= 64 && all_are(&|code| (table[code] as i8).into()) {
-            self.bytes(bits, table)
+            let field = self.field(bits, Reading::LowByte);
+            Field { codes: with_levels(field.codes, table), offset: -LEVEL_BIAS, ..field }
         } else {
             self.field(bits, as_table(table))
         }
     }
 
-    fn bytes(&mut self, bits: &Bits, table: &[f32]) -> Field {
-        Field { offset: -128.0, ..self.field(bits, as_bytes(table)) }
+    fn field(&mut self, bits: &Bits, reading: Reading) -> Field {
+        let each = bits.each().min(TILE);
+        let takes: Vec<_> = bits.pieces.iter().map(|piece| (piece, 0..1)).collect();
+        let codes = self.codes(&takes, each, bits.flip.into());
+        Field { spread: each.ilog2(), codes, reading, step: 1.0, offset: -0.0 }
     }
 
-    fn field(&mut self, bits: &Bits, reading: Reading) -> Field {
-        let (each, kind, mut fetches) = (bits.each().min(TILE), self.kind, Vec::new());
+    /// Codes with a byte for each of four weights. Where their pieces are a byte apart, one fetch takes all four.
+    fn quads(&mut self, bits: &Bits) -> Codes {
+        let mut takes = Vec::new();
+        for piece in &bits.pieces {
+            let is_in_step = |weight: usize| match (piece.position(weight / 4 * 4), piece.position(weight)) {
+                (Some(first), Some(own)) => own == first + weight % 4 * 8 && first % 8 + piece.width <= 8,
+                _ => false,
+            };
+            let together = if (0..self.kind.block).all(is_in_step) { 4 } else { 1 };
+            takes.extend((0..4).step_by(together).map(|byte| (piece, byte..byte + together)));
+        }
+        self.codes(&takes, 4, u32::from(bits.flip) * EACH_BYTE)
+    }
+
+    /// A code for every `each` weights. A take is a piece, and the weights whose pieces go to those bytes of the code.
+    fn codes(&mut self, takes: &[(&Piece, Range<usize>)], each: usize, flip: u32) -> Codes {
+        let (kind, mut fetches) = (self.kind, Vec::new());
         for first in (0..TILE / each).step_by(QUAD) {
-            for piece in &bits.pieces {
+            for (piece, bytes) in takes {
                 let sources = std::array::from_fn(|item| {
-                    let weight = (first + item) * each % TILE;
+                    let weight = (first + item) * each % TILE + bytes.start;
                     let block = 8 * (weight / kind.block) * kind.block_bytes;
-                    self.source(piece.position(weight % kind.block).map(|bit| block + bit), piece.width)
+                    self.source(
+                        piece.position(weight % kind.block).map(|bit| block + bit),
+                        8 * (bytes.len() - 1) + piece.width,
+                    )
                 });
-                fetches.push(Fetch { sources, at: piece.at as u32, mask: ((1 << piece.width) - 1) << piece.at });
+                let mask = bytes.clone().map(|byte| ((1 << piece.width) - 1) << (8 * byte + piece.at)).sum();
+                fetches.push(Fetch { sources, at: (8 * bytes.start + piece.at) as u32, mask });
             }
         }
-        if fetches.is_empty() {
+        if takes.is_empty() {
             fetches.push(Fetch { sources: [self.source(None, 0); QUAD], at: 0, mask: 0 });
         }
-        let (spread, pieces, flip) = (each.ilog2(), bits.pieces.len().max(1), bits.flip.into());
-        Field { spread, fetches, pieces, flip, reading, step: 1.0, offset: -0.0 }
+        Codes { fetches, pieces: takes.len().max(1), flip, levels: Vec::new() }
     }
 
     fn source(&mut self, bit: Option<usize>, width: usize) -> Source {
         let Some(bit) = bit else { return Source { word: ZERO, shift: 0 } };
-        let (word, shift) = ((bit / 32) as u8, bit as u32 % 32);
         if bit % 32 + width <= 32 {
-            return Source { word, shift };
+            return Source { word: (bit / 32) as u8, shift: bit as u32 % 32 };
         }
-        let index = self.straddles.iter().position(|&other| other == word).unwrap_or_else(|| {
-            self.straddles.push(word);
+        let index = self.straddles.iter().position(|&byte| byte == bit / 8).unwrap_or_else(|| {
+            self.straddles.push(bit / 8);
             self.straddles.len() - 1
         });
-        Source { word: (STRADDLES + index) as u8, shift: shift - 16 }
+        Source { word: (STRADDLES + index) as u8, shift: bit as u32 % 8 }
     }
 }
 
-/// Values of which every `each` have one seed, and lie `stride` bits apart in it.
-fn from_seeds(each: usize, stride: usize, mask: u32, reading: Reading) -> Field {
-    let source = |weight: usize| Source { word: (SEEDS + weight / each) as u8, shift: (weight % each * stride) as u32 };
-    let fetch = |first: usize| Fetch { sources: std::array::from_fn(|item| source(first + item)), at: 0, mask };
-    let fetches = (0..TILE).step_by(QUAD).map(fetch).collect();
-    Field { spread: 0, fetches, pieces: 1, flip: 0, reading, step: 1.0, offset: -0.0 }
+/// Codes for values of which every `each` have one seed. Its second four are `stride` bits above the first.
+fn from_seeds(each: usize, stride: usize, mask: u32) -> Codes {
+    let source =
+        |weight: usize| Source { word: (SEEDS + weight / each) as u8, shift: (weight % each / 4 * stride) as u32 };
+    let fetch = |first: usize, byte: usize| {
+        let sources = std::array::from_fn(|item| source(first + 4 * item + byte));
+        Fetch { sources, at: 8 * byte as u32, mask: mask << (8 * byte) }
+    };
+    let fetches =
+        (0..TILE).step_by(4 * QUAD).flat_map(|first| (0..4).step_by(each).map(move |byte| fetch(first, byte)));
+    Codes { fetches: fetches.collect(), pieces: 4usize.div_ceil(each), flip: 0, levels: Vec::new() }
 }
 
-fn as_bytes(table: &[f32]) -> Reading {
-    let part = |part: &[f32]| std::array::from_fn(|code| (part[code % part.len()] + 128.0) as u8);
-    if table.len() <= 16 {
-        Reading::Bytes(part(table))
-    } else {
-        Reading::MoreBytes(table.chunks(16).map(part).collect())
-    }
+fn with_levels(codes: Codes, table: &[f32]) -> Codes {
+    let part = |part: &[f32]| std::array::from_fn(|code| (part[code % part.len()] + LEVEL_BIAS) as u8);
+    Codes { levels: table.chunks(16).map(part).collect(), ..codes }
 }
 
 fn as_table(table: &[f32]) -> Reading {

@@ -60,8 +60,7 @@ vectorized! {
         for (index, field) in plan.numbers.iter().chain(&plan.seeds).enumerate() {
             let items = items(field.spread);
             for quad in items.start / QUAD..items.end.div_ceil(QUAD) {
-                let codes = codes(simd, words, field.flip, &field.fetches[quad * field.pieces..][..field.pieces]);
-                let read = read(&field.reading, codes, quad, row_scales);
+                let read = field.reading.apply(field.codes.fetch(simd, words, quad), row_scales);
                 match numbers.get_mut(index) {
                     Some(numbers) => unrolled!(item < QUAD {
                         read[item].mul_add(field.step, field.offset).store_array(&mut numbers[(QUAD * quad + item) % OCTETS]);
@@ -84,13 +83,15 @@ vectorized! {
     }
 
     fn weights(simd; plan: &Plan, first: usize, space: &Workspace, out: &mut [Lanes]) {
-        // The arms differ only in what the compiler knows. Most types take the first four, at twice the speed.
-        match (plan.values.pieces, &plan.values.reading) {
-            (1, Reading::Code) => scaled(simd, plan, (1, &Reading::Code), first, space, out),
-            (2, Reading::Code) => scaled(simd, plan, (2, &Reading::Code), first, space, out),
-            (1, reading @ Reading::Bytes(_)) => scaled(simd, plan, (1, reading), first, space, out),
-            (2, reading @ Reading::Bytes(_)) => scaled(simd, plan, (2, reading), first, space, out),
-            any => scaled(simd, plan, any, first, space, out),
+        match &plan.values.expansion {
+            Expansion::Bytes => scaled(simd, plan, first, space, out, #[inline(always)] |code, weight| byte(code, weight)),
+            Expansion::Trits(powers) => scaled(simd, plan, first, space, out, #[inline(always)] |code, weight| {
+                (((byte(code, weight) * powers[weight % TILE]) & 255) * 3) >> 8
+            }),
+            &Expansion::Trellis { ref powers, absolute } => scaled(simd, plan, first, space, out, #[inline(always)] |seed, weight| {
+                let sum = ((((seed + TRELLIS_START) * powers[weight % TILE]) & 0x3f3f_3f3f) * 0x0101_0101) >> 24;
+                if absolute { sum.max(u32x16::splat(simd, 2 * TRELLIS_MEAN as u32) - sum) } else { sum }
+            }),
         }
     }
 
@@ -105,29 +106,35 @@ vectorized! {
     }
 }
 
+/// `value` gets a weight's place in the tile, and the code that it has with three others.
 #[inline(always)]
 fn scaled<S: Simd>(
     simd: S,
     plan: &Plan,
-    (pieces, reading): (usize, &Reading),
     first: usize,
     space: &Workspace,
     out: &mut [Lanes],
+    value: impl Fn(u32x16<S>, usize) -> u32x16<S>,
 ) {
-    let (flip, spread, zero) = (plan.values.flip, plan.spread, f32x16::splat(simd, 0.0));
-    let mut fetches = &plan.values.fetches[first / QUAD * pieces..];
-    for (octet, out) in out.as_chunks_mut::<OCTET>().0.iter_mut().enumerate() {
-        let weight = first + octet * OCTET;
-        let [shift, scale, minimum] = &space.groups[(weight >> spread) % OCTETS];
-        let (shift, scale) = (f32x16::load_array_ref(simd, shift), f32x16::load_array_ref(simd, scale));
-        let minimum = f32x16::load_array_ref(simd, minimum);
-        unrolled!(half in [0, 1] {
-            let codes = codes(simd, &space.words, flip, fetches.split_off(..pieces).expect("each quad has its fetches"));
-            let values = read(reading, codes, weight / QUAD + half, zero);
-            // In the types that have a minimum the product is exact, so it does not matter whether this is fused.
-            unrolled!(item < QUAD { (values[item] + shift).mul_sub(scale, minimum).store_array(&mut out[QUAD * half + item]) });
+    for (index, out) in out.as_chunks_mut::<{ 4 * QUAD }>().0.iter_mut().enumerate() {
+        let quad = first / (4 * QUAD) + index;
+        let codes = plan.values.codes.fetch(simd, &space.words, quad);
+        unrolled!(octet in [0, 1] {
+            let [shift, scale, minimum] = &space.groups[((4 * QUAD * quad + OCTET * octet) >> plan.spread) % OCTETS];
+            let (shift, scale) = (f32x16::load_array_ref(simd, shift), f32x16::load_array_ref(simd, scale));
+            let minimum = f32x16::load_array_ref(simd, minimum);
+            unrolled!(within in [0, 1, 2, 3, 4, 5, 6, 7] {
+                let at = OCTET * octet + within;
+                // In the types that have a minimum the product is exact, so it does not matter whether this is fused.
+                (float(value(codes[at / 4], 4 * QUAD * quad + at)) + shift).mul_sub(scale, minimum).store_array(&mut out[at]);
+            });
         });
     }
+}
+
+#[inline(always)]
+fn byte<S: Simd>(code: u32x16<S>, weight: usize) -> u32x16<S> {
+    (code >> (weight % 4 * 8) as u32) & 255
 }
 
 #[inline(always)]
@@ -150,10 +157,12 @@ fn load_words<S: Simd>(simd: S, plan: &Plan, (tiles, skip): (&[Tile; LANES], usi
         let block = transposed(block);
         unrolled!(word < 16 { block[word].store_array(&mut words[word]) });
     }
-    for (index, &word) in plan.straddles.iter().enumerate() {
-        let (low, high) =
-            (bits(simd, &space.words[usize::from(word)]), bits(simd, &space.words[usize::from(word) + 1]));
-        ((low >> 16) | (high << 16)).bitcast::<f32x16<S>>().store_array(&mut space.words[STRADDLES + index]);
+    for (index, &byte) in plan.straddles.iter().enumerate() {
+        let (low, high, shift) =
+            (bits(simd, &space.words[byte / 4]), bits(simd, &space.words[byte / 4 + 1]), byte as u32 % 4 * 8);
+        ((low >> shift) | (high << (32 - shift)))
+            .bitcast::<f32x16<S>>()
+            .store_array(&mut space.words[STRADDLES + index]);
     }
 }
 
@@ -182,56 +191,48 @@ impl Plan {
     }
 }
 
-#[inline(always)]
-fn codes<S: Simd>(simd: S, words: &[Lanes; WORDS], flip: u32, fetches: &[Fetch]) -> [u32x16<S>; QUAD] {
-    let (lowest, others) = fetches.split_first().expect("there is a piece");
-    let mut codes = [u32x16::splat(simd, flip); QUAD];
-    unrolled!(item < QUAD { codes[item] ^= lowest.shifted(simd, words, item) & lowest.mask });
-    for fetch in others {
-        unrolled!(item < QUAD { codes[item] ^= (fetch.shifted(simd, words, item) << u32x16::splat(simd, fetch.at)) & fetch.mask });
+impl Codes {
+    #[inline(always)]
+    fn fetch<S: Simd>(&self, simd: S, words: &[Lanes; WORDS], quad: usize) -> [u32x16<S>; QUAD] {
+        let (lowest, others) =
+            self.fetches[quad * self.pieces..][..self.pieces].split_first().expect("there is a piece");
+        let mut codes = [u32x16::splat(simd, self.flip); QUAD];
+        unrolled!(item < QUAD { codes[item] ^= lowest.shifted(simd, words, item) & lowest.mask });
+        for fetch in others {
+            unrolled!(item < QUAD { codes[item] ^= (fetch.shifted(simd, words, item) << u32x16::splat(simd, fetch.at)) & fetch.mask });
+        }
+        let mut levels = codes;
+        for (part, &table) in self.levels.iter().enumerate() {
+            let table = u8x64::block_splat(u8x16::simd_from(simd, table));
+            unrolled!(item < QUAD {
+                let bytes: u8x64<S> = codes[item].bitcast();
+                let (found, is_own) = (table.swizzle_dyn_within_blocks(bytes & 15), (bytes & 0xf0).simd_eq(16 * part as u8));
+                levels[item] = is_own.select(found, levels[item].bitcast()).bitcast();
+            });
+        }
+        levels
     }
-    codes
 }
 
-#[inline(always)]
-fn read<S: Simd>(reading: &Reading, codes: [u32x16<S>; QUAD], quad: usize, row_scales: f32x16<S>) -> [f32x16<S>; QUAD] {
-    let (simd, mut numbers) = (row_scales.simd, [row_scales; QUAD]);
-    macro_rules! each {
-        ($item:ident => $number:expr) => {
-            unrolled!($item < QUAD { numbers[$item] = $number })
-        };
-    }
-    match reading {
-        Reading::Code => each!(item => float(codes[item])),
-        Reading::Bits => each!(item => codes[item].bitcast()),
-        Reading::Bytes(table) => each!(item => float(look_up(*table, codes[item]))),
-        Reading::MoreBytes(parts) => {
-            let mut bytes = codes;
-            for (part, &table) in (0u32..).zip(parts) {
-                unrolled!(item < QUAD {
-                    bytes[item] = (codes[item] >> 4).simd_eq(part).select(look_up(table, codes[item] & 15), bytes[item]);
-                });
+impl Reading {
+    #[inline(always)]
+    fn apply<S: Simd>(&self, codes: [u32x16<S>; QUAD], row_scales: f32x16<S>) -> [f32x16<S>; QUAD] {
+        let mut numbers = [row_scales; QUAD];
+        match self {
+            Self::Code => unrolled!(item < QUAD { numbers[item] = float(codes[item]) }),
+            Self::LowByte => unrolled!(item < QUAD { numbers[item] = float(byte(codes[item], 0)) }),
+            Self::Bits => unrolled!(item < QUAD { numbers[item] = codes[item].bitcast() }),
+            Self::Table(table) => {
+                let (mut indices, mut found) = ([[0; LANES]; QUAD], [[0.0; LANES]; QUAD]);
+                unrolled!(item < QUAD { codes[item].store_array(&mut indices[item]) });
+                gather(table, &indices, &mut found);
+                unrolled!(item < QUAD { numbers[item] = f32x16::load_array_ref(row_scales.simd, &found[item]) });
             }
-            each!(item => float(bytes[item]));
+            Self::Half => unrolled!(item < QUAD { numbers[item] = half(codes[item].bitcast()) }),
+            Self::Row => {}
         }
-        Reading::Table(table) => {
-            let (mut indices, mut found) = ([[0; LANES]; QUAD], [[0.0; LANES]; QUAD]);
-            unrolled!(item < QUAD { codes[item].store_array(&mut indices[item]) });
-            gather(table, &indices, &mut found);
-            each!(item => f32x16::load_array_ref(simd, &found[item]));
-        }
-        Reading::Half => each!(item => half(codes[item].bitcast())),
-        Reading::Row => {}
-        Reading::Trellis { powers, absolute } => each!(item => {
-            let state = (codes[item] + TRELLIS_START) * powers[(QUAD * quad + item) % TILE];
-            let sum = ((state & 0x3f3f_3f3f) * 0x0101_0101) >> 24;
-            float(if *absolute { sum.max(u32x16::splat(simd, 2 * TRELLIS_MEAN as u32) - sum) } else { sum })
-        }),
-        Reading::Trits(powers) => {
-            each!(item => float((((codes[item] * powers[(QUAD * quad + item) % TILE]) & 255) * 3) >> 8))
-        }
+        numbers
     }
-    numbers
 }
 
 impl Fetch {
@@ -245,12 +246,6 @@ impl Fetch {
 #[inline(always)]
 fn float<S: Simd>(small: u32x16<S>) -> f32x16<S> {
     f32x16::float_from(small.bitcast::<i32x16<S>>())
-}
-
-#[inline(always)]
-fn look_up<S: Simd>(table: [u8; 16], codes: u32x16<S>) -> u32x16<S> {
-    let table = u8x64::block_splat(u8x16::simd_from(codes.simd, table));
-    table.swizzle_dyn_within_blocks(codes.bitcast::<u8x64<S>>()).bitcast::<u32x16<S>>() & 255
 }
 
 /// Kept out of the vector code, where it would become gather instructions, which are slower.
