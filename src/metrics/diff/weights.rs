@@ -12,8 +12,10 @@ use super::{Diff, Error, ExpertError, TensorDiff};
 use crate::gguf::{ModelFile, Tensor};
 use crate::placement::layer_of;
 use crate::quant::Rows;
+use crate::simd::LANES;
 
 const RUN_WEIGHTS: usize = 1 << 18;
+const PANEL_COLUMNS: usize = 256;
 const WORST_EXPERTS: usize = 5;
 
 impl Diff {
@@ -64,25 +66,39 @@ fn scaled(file: &ModelFile, tensor: &Arc<Tensor>) -> (Arc<Tensor>, Vec<f32>) {
     (tensor.clone(), scale_of(file, tensor).map_or(vec![1.0], |scale| scale.to_f32()))
 }
 
+/// The order of the weights does not matter, so rows stay side by side, as the decoder has them, as far as they go.
+fn between_rows(stored: [Rows; 2], rows: Range<usize>) -> Error {
+    let (columns, whole) = (stored[0].columns, rows.start..rows.end - rows.len() % LANES);
+    let (mut errors, mut lanes) = (Vec::new(), [[[0.0; LANES]; PANEL_COLUMNS]; 2]);
+    for first in whole.clone().step_by(LANES) {
+        let panels = stored.map(|stored| stored.panel(|lane| first + lane));
+        for column in (0..columns).step_by(PANEL_COLUMNS) {
+            let count = PANEL_COLUMNS.min(columns - column);
+            for (panel, lanes) in panels.iter().zip(&mut lanes) {
+                panel.prefetch(column + count..column + count + PANEL_COLUMNS);
+                panel.decode(column, &mut lanes[..count]);
+            }
+            errors.push(Error::between(lanes[0][..count].as_flattened(), lanes[1][..count].as_flattened()));
+        }
+    }
+    let rest = stored.map(|stored| {
+        let mut values = vec![0.0; (rows.end - whole.end) * columns];
+        stored.decode(whole.end, &mut values);
+        values
+    });
+    errors.into_iter().chain([Error::between(&rest[0], &rest[1])]).sum()
+}
+
 fn compare(sides: [(Arc<Tensor>, Vec<f32>); 2]) -> TensorDiff {
     let [(base, _), (quant, _)] = &sides;
     let (columns, stack) = (base.columns(), base.dim(2).max(quant.dim(2)));
-    let (rows, step) = (base.rows() / stack.max(1), RUN_WEIGHTS.div_ceil(columns.max(1)));
+    let (rows, step) = (base.rows() / stack.max(1), RUN_WEIGHTS.div_ceil(columns.max(1)).next_multiple_of(LANES));
     let run = |part: usize, range: Range<usize>| -> Error {
-        let mut values = [Vec::new(), Vec::new()];
         let stored = sides.each_ref().map(|(tensor, scales)| {
             let plain = tensor.stored_rows();
             Rows { scale: plain.scale * scales[part % scales.len()], ..plain }
         });
-        let together = stored[1].best_count();
-        let some_rows = |first: usize| {
-            for (stored, out) in stored.iter().zip(&mut values) {
-                out.resize(together.min(range.end - first) * columns, 0.0);
-                stored.decode(part * rows + first, out);
-            }
-            Error::between(&values[0], &values[1])
-        };
-        range.clone().step_by(together).map(some_rows).sum()
+        between_rows(stored, part * rows + range.start..part * rows + range.end)
     };
     let part = |part: usize| {
         let runs = (0..rows).into_par_iter().step_by(step).map(|start| run(part, start..rows.min(start + step)));
