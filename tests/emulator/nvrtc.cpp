@@ -44,8 +44,12 @@ bool compile(Program& program, const std::string& flags, const std::string& libr
 
 extern "C" {
 
-// No real release has this number, so the two never share an entry of the kernel cache.
-int nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 999, 0; }
+// No real release has this number, so the two never share an entry of the kernel cache. With EMULATED_OLD_NVRTC it is 12.4,
+// which needs a cache of its own.
+int nvrtcVersion(int* major, int* minor) {
+    const bool old = getenv("EMULATED_OLD_NVRTC");
+    return *major = old ? 12 : 13, *minor = old ? 4 : 999, 0;
+}
 int nvrtcGetNumSupportedArchs(int* count) { return *count = std::size(ARCHITECTURES), 0; }
 int nvrtcGetSupportedArchs(int* list) { return memcpy(list, ARCHITECTURES, sizeof ARCHITECTURES), 0; }
 

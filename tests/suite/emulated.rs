@@ -175,6 +175,15 @@ fn hopper_needs_no_cublas_for_usual_shapes() {
 }
 
 #[test]
+fn a_compiler_that_is_slow_for_hopper_gets_one_warning() {
+    let Some(mut machine) = Machine::new() else { return };
+    machine.folder = Folder::with("tiny-lfm2moe-Q4_K_M.gguf");
+    let old = "EMULATED_GPUS=90 EMULATED_OLD_NVRTC=1";
+    let warnings = |variables| machine.score(variables, "").ends(0).stderr.matches("can take minutes").count();
+    assert_eq!(["EMULATED_GPUS=90", old, old].map(warnings), [0, 1, 0]);
+}
+
+#[test]
 fn values_cross_between_gpus_and_to_the_cpu() {
     let Some(machine) = Machine::new() else { return };
     let expected = machine.score("", "").ppl();

@@ -5,11 +5,13 @@
 use std::ffi::{CStr, CString, c_char};
 use std::fmt::Display;
 use std::ptr::null_mut;
+use std::sync::Once;
 
 use anyhow::{Context, Result, ensure};
 use cudarc::nvrtc::sys as rtc;
 
 use super::cache::Entry;
+use super::kernels::HOPPER_PRODUCT;
 use super::libraries::{NVRTC, call};
 use crate::backend::Element;
 use crate::quant::WeightType;
@@ -172,6 +174,17 @@ impl Compiler {
         if let Some(cached) = entry.read() {
             let log = CStr::from_bytes_until_nul(&cached)?;
             return Ok(Compiled { cubin: cached[log.count_bytes() + 1..].into(), log: log.to_string_lossy().into() });
+        }
+        // Older assemblers take long over a kernel with many `wgmma`s, and the run would seem to hang.
+        if kernel.name == HOPPER_PRODUCT && self.version < (12, 6) {
+            static WARNING: Once = Once::new();
+            let (major, minor) = self.version;
+            WARNING.call_once(|| {
+                tracing::warn!(
+                    "NVRTC {major}.{minor} can take minutes to compile the kernels for this GPU, which are then kept; \
+                     12.6 and later take seconds, and CUDA_HOME chooses which is used"
+                )
+            });
         }
         let compiled = std::thread::scope(|scope| {
             let compile = || Unit::new(kernel.name, &source, &headers)?.compile(&options);
