@@ -139,8 +139,8 @@ impl Runner<'_> {
     pub fn noise_floor(&self, plan: &Plan) -> Option<f64> {
         let on_gpu = plan.devices().any(|device| self.machine.capacities()[device].gpu);
         (!on_gpu).then_some(match self.settings.hardware.precision {
-            Precision::Auto | Precision::Fine => 2.0e-6,
-            Precision::F16 => 2.8e-6,
+            Precision::Auto | Precision::Fine => 2.1e-6,
+            Precision::F16 => 2.7e-6,
             Precision::Bf16 => 1.7e-4,
             Precision::F32 => 0.0,
         })
