@@ -135,16 +135,15 @@ impl Cuda {
         program: &Program,
         work: impl Fn(Need) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        let needs = Mutex::new(Need::all_of(program, self.shared.target)?.into_iter());
-        let next = || needs.lock().unwrap().next();
-        let serve = || std::iter::from_fn(next).map(|(need, _)| work(need)).collect::<Result<Vec<_>>>();
+        let needs = Need::all_of(program, self.shared.target)?;
+        let results: Vec<_> = needs.iter().map(|_| Mutex::new(None)).collect();
+        let waiting = Mutex::new(needs.iter().zip(&results));
+        let next = || waiting.lock().unwrap().next();
+        let serve =
+            || std::iter::from_fn(next).all(|((need, _), result)| result.lock().unwrap().insert(work(*need)).is_ok());
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
-        std::thread::scope(|scope| {
-            let threads: Vec<_> = (0..threads).map(|_| scope.spawn(serve)).collect();
-            threads.into_iter().try_fold(Vec::new(), |mut results, thread| {
-                results.extend(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
-                Ok(results)
-            })
-        })
+        std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(serve))));
+        // Only needs after a failed one can be left, so the error is the first in order, whichever thread met it.
+        results.into_iter().filter_map(|result| result.into_inner().unwrap()).collect()
     }
 }
