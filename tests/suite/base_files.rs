@@ -60,9 +60,13 @@ fn a_file_gives_what_compare_gives_and_so_does_a_pipe() {
     let (run, direct) =
         (against(&folder, "").ends(0), folder.run(&format!("compare --base model.gguf poor.gguf {TEXT}")));
     assert_eq!(run.json["settings"]["precision"], "fine");
-    for pointer in ["/ppl", "/base_ppl", "/kld/mean", "/kld/median", "/kld/max", "/rms_delta_p", "/same_top"] {
+    for pointer in ["/ppl", "/base_ppl", "/kld/mean", "/kld/max", "/rms_delta_p", "/same_top"] {
         assert_near(number(&run.json, pointer), number(&direct.json["models"][0], pointer), 2e-3);
     }
+    // The file's 16-bit codes move one token's KLD by about 1e-5, so a median must be large for them to resolve it.
+    let (bad, direct) =
+        (against(&folder, "-m bad.gguf"), folder.run(&format!("compare --base model.gguf bad.gguf {TEXT}")));
+    assert_near(number(&bad.json, "/kld/median"), number(&direct.json["models"][0], "/kld/median"), 2e-3);
     let write = format!("gperplexity -m model.gguf {TEXT} --kl-divergence-base");
     let read = "gperplexity -m poor.gguf --json out.json --kl-divergence --kl-divergence-base";
     for script in [

@@ -25,10 +25,10 @@ fn disturb(draft: &mut Draft, name: &str, share: f32) {
     });
 }
 
-/// With `good.gguf` and `poor.gguf`, which are `model.gguf` disturbed, and `damaged.gguf`, which has a NaN.
+/// With `model.gguf` disturbed as `good.gguf`, `poor.gguf` and `bad.gguf`, and with a NaN as `damaged.gguf`.
 pub fn with_quants() -> Folder {
     let folder = Folder::with(MODEL);
-    for (name, share) in [("good", 0.05), ("poor", 0.5), ("damaged", f32::NAN)] {
+    for (name, share) in [("good", 0.05), ("poor", 0.5), ("bad", 3.0), ("damaged", f32::NAN)] {
         let mut draft = Draft::of(MODEL);
         disturb(&mut draft, "blk.1.ffn_down.weight", share);
         draft.save(&folder.path(&format!("{name}.gguf")));
