@@ -208,10 +208,12 @@ impl Head<'_> {
 }
 
 vectorized! {
-    /// For the first `length` scores of each row of a tile: turns the visible ones into `exp((score - top) * scale)`, and
-    /// the others into 0. Gives the visible scores' [`vector::magnitude`], the largest of them and `top`, which is the one
-    /// used, and the sum of the results.
-    fn softmax(simd; scores: &mut [f32], length: usize, visible: [Range<usize>; ROWS], tops: [f32; ROWS], scale: f32) -> [(u32, f32, f32); ROWS] {
+    /// For the first `length` scores of each row of a tile: turns the visible ones into `exp((score - top) * scale)`,
+    /// and the others into 0. Gives the visible scores' [`vector::magnitude`], the largest of them and `top`, which is
+    /// the one used, and the sum of the results.
+    fn softmax(
+        simd; scores: &mut [f32], length: usize, visible: [Range<usize>; ROWS], tops: [f32; ROWS], scale: f32,
+    ) -> [(u32, f32, f32); ROWS] {
         let (stride, zero) = (scores.len() / ROWS, f32x16::splat(simd, 0.0));
         let (mut magnitudes, mut largests, mut totals) = ([i32x16::splat(simd, 0); ROWS], [zero; ROWS], [zero; ROWS]);
         for (row, visible) in visible.iter().enumerate() {

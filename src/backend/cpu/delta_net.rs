@@ -81,13 +81,17 @@ fn advance_strips<S: Simd, const WIDTH: usize>(simd: S, state: &mut [f32], posit
     for (column, strip) in (0..size).step_by(WIDTH * LANES).zip(strips) {
         let mut recalled = zeros;
         for (cells, &key) in strip.iter().zip(positions[0].key) {
-            unrolled!(at < WIDTH { recalled[at] = f32x16::load_array_ref(simd, &cells[at]).mul_add(key, recalled[at]) });
+            unrolled!(at < WIDTH {
+                recalled[at] = f32x16::load_array_ref(simd, &cells[at]).mul_add(key, recalled[at]);
+            });
         }
         for index in 0..positions.len() {
             let next_key = positions[(index + 1).min(positions.len() - 1)].key;
             let Position { query, key, ref mut values, decay, beta } = positions[index];
             let (mut delta, mut output) = (zeros, zeros);
-            unrolled!(at < WIDTH { delta[at] = (load(simd, values, column + at * LANES) - recalled[at] * decay) * beta });
+            unrolled!(at < WIDTH {
+                delta[at] = (load(simd, values, column + at * LANES) - recalled[at] * decay) * beta;
+            });
             recalled = zeros;
             for (((cells, &key), &query), &next_key) in strip.iter_mut().zip(key).zip(query).zip(next_key) {
                 unrolled!(at < WIDTH {

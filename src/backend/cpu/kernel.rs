@@ -129,7 +129,11 @@ vectorized! {
     }
 
     fn multiply_folded_vnni(simd; job: &mut Multiplication, segment: usize) {
-        if S::f32s::LEN == LANES / 2 { strips::<S, WINOGRAD_VNNI>(simd, job, segment) } else { multiply_folded(job, segment) }
+        // Only AVX2 comes here, so the other levels need no copy of their own.
+        if S::f32s::LEN != LANES / 2 {
+            return multiply_folded(job, segment);
+        }
+        strips::<S, WINOGRAD_VNNI>(simd, job, segment);
     }
 }
 
@@ -196,7 +200,8 @@ fn tiles<S: Simd, const WIDTH: usize, const USED: usize, const METHOD: u8>(
                 if METHOD != FLOATS {
                     let mut exact: i32x16<S> = product.bitcast();
                     if METHOD >= WINOGRAD {
-                        exact -= f32x16::load_array_ref(simd, &column_terms[vector]).bitcast::<i32x16<S>>() + row_term.to_bits() as i32;
+                        let column_term: i32x16<S> = f32x16::load_array_ref(simd, &column_terms[vector]).bitcast();
+                        exact -= column_term + row_term.to_bits() as i32;
                     }
                     product = f32x16::float_from(exact) * f32x16::load_array_ref(simd, &column_scales[vector]);
                 }

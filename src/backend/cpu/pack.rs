@@ -161,7 +161,9 @@ vectorized! {
         }
         let mut sizes = [Size::new(simd); 2];
         for quad in values.as_chunks::<4>().0 {
-            unrolled!(at in [0, 1] { sizes[at].add([f32x16::load_array_ref(simd, &quad[at]), f32x16::load_array_ref(simd, &quad[at + 2])]) });
+            unrolled!(at in [0, 1] {
+                sizes[at].add([f32x16::load_array_ref(simd, &quad[at]), f32x16::load_array_ref(simd, &quad[at + 2])]);
+            });
         }
         let (largest, squares) = (sizes[0].largest.max(sizes[1].largest), sizes[0].squares() + sizes[1].squares());
         let (factors, mut own_products) = (factors(largest, squares, layout.segment), i32x16::splat(simd, 0));
@@ -226,7 +228,8 @@ impl<S: Simd> Size<S> {
     }
 }
 
-/// What to multiply segments by before rounding. It is NaN if a value is not finite, so that the conversion hides nothing.
+/// What to multiply segments by before rounding. It is NaN if a value is not finite, so that the conversion hides
+/// nothing.
 #[inline(always)]
 fn factors<S: Simd>(largest: i32x16<S>, squares: f32x16<S>, length: usize) -> f32x16<S> {
     let (simd, largest) = (largest.simd, largest.bitcast::<f32x16<S>>());

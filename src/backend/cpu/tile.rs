@@ -62,13 +62,17 @@ pub fn products<S: Simd, const WIDTH: usize, const USED: usize, const METHOD: u8
         if METHOD >= WINOGRAD && WIDTH == 1 {
             // There are too few registers to mix the two kinds.
             unrolled!(word in [0, 1, 2, 3, 4] { folded::<S, WIDTH, USED, METHOD>(simd, left, right, word, &mut sums) });
-            unrolled!(word in [0, 1, 2, 3, 4, 5] { plain::<S, WIDTH, USED, METHOD>(simd, left, right, UNFOLDED[word], &mut sums) });
+            unrolled!(word in [0, 1, 2, 3, 4, 5] {
+                plain::<S, WIDTH, USED, METHOD>(simd, left, right, UNFOLDED[word], &mut sums);
+            });
         } else if METHOD >= WINOGRAD {
             unrolled!(word in [0, 1, 2, 3, 4] { folded::<S, WIDTH, USED, METHOD>(simd, left, right, word, &mut sums) });
             plain::<S, WIDTH, USED, METHOD>(simd, left, right, UNFOLDED[FOLDED], &mut sums);
         } else {
             for quad in 0..LANES / 4 {
-                unrolled!(word in [0, 1, 2, 3] { plain::<S, WIDTH, USED, METHOD>(simd, left, right, 4 * quad + word, &mut sums) });
+                unrolled!(word in [0, 1, 2, 3] {
+                    plain::<S, WIDTH, USED, METHOD>(simd, left, right, 4 * quad + word, &mut sums);
+                });
             }
         }
     }
@@ -158,7 +162,9 @@ mod x86 {
     macro_rules! add_to {
         ($sum:ident, $instruction:literal, $class:ident, $($input:expr),*) => {
             // SAFETY: the instruction touches only its registers.
-            unsafe { asm!($instruction, inout($class) $sum, $(in($class) $input,)* options(pure, nomem, nostack, preserves_flags)) }
+            unsafe {
+                asm!($instruction, inout($class) $sum, $(in($class) $input,)* options(pure, nomem, nostack, preserves_flags))
+            }
         };
     }
 

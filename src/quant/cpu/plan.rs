@@ -152,7 +152,8 @@ impl Planner<'_> {
                 (codes, None) => (None, leveled(codes, &levels.table)),
             },
             Values::Grid(index, grid) => {
-                // An entry becomes one word: its first four values in the bytes' low nibbles, and any more in the high ones.
+                // An entry becomes one word: its first four values in the bytes' low nibbles, and any more in the high
+                // ones.
                 let mut levels = grid.clone();
                 levels.sort();
                 levels.dedup();

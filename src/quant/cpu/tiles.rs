@@ -40,8 +40,8 @@ impl Workspace {
         Self { words: [[0.0; _]; _], numbers: [[[0.0; _]; _]; _], groups: [[[0.0; _]; _]; _], copies: [[0; _]; _] };
 }
 
-/// Fills `out` with weights from `first` on, of the tiles that lie some bytes after the given ones. Its length and `first` are
-/// multiples of 32.
+/// Fills `out` with weights from `first` on, of the tiles that lie some bytes after the given ones. Its length and
+/// `first` are multiples of 32.
 pub fn decode(plan: &Plan, tiles: (&[Tile; LANES], usize), first: usize, space: &mut Workspace, out: &mut [Lanes]) {
     prepare(plan, tiles, first..first + out.len(), space);
     weights(plan, first, space, out);
@@ -199,7 +199,9 @@ impl Codes {
         let mut codes = [u32x16::splat(simd, self.flip); QUAD];
         unrolled!(item < QUAD { codes[item] ^= lowest.shifted(simd, words, item) & lowest.mask });
         for fetch in others {
-            unrolled!(item < QUAD { codes[item] ^= (fetch.shifted(simd, words, item) << u32x16::splat(simd, fetch.at)) & fetch.mask });
+            unrolled!(item < QUAD {
+                codes[item] ^= (fetch.shifted(simd, words, item) << u32x16::splat(simd, fetch.at)) & fetch.mask;
+            });
         }
         let mut levels = codes;
         for (part, &table) in self.levels.iter().enumerate() {
